@@ -1,0 +1,42 @@
+"""How long to pause between attempts."""
+
+import random
+from dataclasses import dataclass
+
+from ._options import Duration, seconds
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Backoff:
+    """Pauses that start at `initial` and grow by `factor` up to `maximum`.
+
+    Each is shortened at random by up to the fraction `jitter`, so that processes drift apart.
+    `Backoff(0.1, 0.1, jitter=0)` is a fixed 100 ms.
+    """
+
+    initial: float
+    maximum: float
+    factor: float
+    jitter: float
+
+    def __init__(
+        self,
+        initial: Duration = 0.005,
+        maximum: Duration = 0.5,
+        *,
+        factor: float = 2,
+        jitter: float = 0.25,
+    ) -> None:
+        initial = seconds("initial", initial, least=0.001)
+        maximum = seconds("maximum", maximum, least=initial)
+        if not 1 <= factor <= 100:
+            raise ValueError(f"factor must be from 1 to 100, not {factor!r}")
+        if not 0 <= jitter <= 1:
+            raise ValueError(f"jitter must be from 0 to 1, not {jitter!r}")
+        for field, value in zip(self.__slots__, (initial, maximum, factor, jitter), strict=True):
+            object.__setattr__(self, field, value)
+
+    def delay(self, attempt: int) -> float:
+        """Seconds to pause after `attempt` earlier pauses."""
+        pause = min(self.initial * self.factor ** min(attempt, 100), self.maximum)
+        return pause * (1 - self.jitter * random.random())

@@ -1,0 +1,62 @@
+"""A single request that is awaited, for everything outside a ticket's own life."""
+
+import asyncio
+from typing import Any
+
+import anyio
+
+from ._errors import unavailable
+from ._link import Link, Reply, Report
+from ._names import Address
+from ._session import Session
+
+TIMEOUT = 2.0
+
+
+class Call:
+    """A request in flight. `reply` resolves to the reply; cancel it to stop the resending."""
+
+    __slots__ = ("id", "in_doubt", "key", "queue", "reply", "sent", "terms")
+
+    def __init__(
+        self, link: Link, verb: bytes, key: bytes, queue: bytes, ticket_id: bytes, terms: bytes
+    ) -> None:
+        self.key, self.queue, self.id, self.terms = key, queue, ticket_id, terms
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.sent = 0.0
+        self.in_doubt = False
+        link.submit(self, verb)
+
+    @property
+    def fields(self) -> list[Any]:
+        """The reply of a verb that reports."""
+        report = self.reply.result()
+        assert isinstance(report, Report)
+        return report.fields
+
+    def answer(self, verb: bytes, reply: Reply, sent: float) -> None:
+        if not self.reply.done():
+            self.sent = sent
+            self.reply.set_result(reply)
+
+    def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
+        self.in_doubt |= in_doubt
+        return None if self.reply.done() else verb
+
+
+async def call(
+    session: Session, verb: bytes, address: Address, ticket_id: bytes = b"", terms: bytes = b""
+) -> Call:
+    """Send a request and wait for its reply, or raise LockUnavailableError."""
+    name, key, queue = address
+    session.calls += 1
+    try:
+        request = Call(session.link, verb, key, queue, ticket_id, terms)
+        with anyio.move_on_after(TIMEOUT):
+            reply = await request.reply
+            if isinstance(reply, Exception):
+                raise unavailable(name, reply)
+            return request
+        raise unavailable(name, session.link.trouble(key))
+    finally:
+        session.calls -= 1

@@ -1,0 +1,5 @@
+"""The `aiolock` command."""
+
+from .arguments import main
+
+__all__ = ["main"]

@@ -1,0 +1,154 @@
+"""Looking at locks from outside, and breaking them."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Literal
+
+import anyio
+
+from ._call import TIMEOUT, Call, call
+from ._errors import Name, unavailable
+from ._link import INSPECT, PEEK, REVOKE, REVOKE_NOW
+from ._names import MARKER, MAX_NAME, Address, address, as_name
+from ._options import WHOLE, encode
+from ._redis.servers import Servers, scan_keys
+from ._session import Session
+
+Mode = Literal["exclusive", "read", "permit"]
+
+
+@dataclass(frozen=True, slots=True)
+class TicketInfo:
+    """A holder or a waiter. Times are in seconds, by the server's clock."""
+
+    host: str
+    pid: int
+    label: str | None
+    mode: Mode
+    weight: int | None  # of a permit
+    limit: int | None
+    age: float  # since the grant, or for a waiter since it queued
+    remaining: float  # until it expires, unless renewed
+    fence: int | None  # None for a waiter
+    ending: bool  # revoked, or kept only by min_hold
+
+
+@dataclass(frozen=True, slots=True)
+class LockInfo:
+    """A name at one moment. `foreign` means that its key was not written by aiolock."""
+
+    name: Name
+    holders: tuple[TicketInfo, ...]
+    waiters: tuple[TicketInfo, ...]
+    foreign: bool
+    foreign_remaining: float | None  # None also where a foreign key never expires
+
+    @property
+    def locked(self) -> bool:
+        return self.foreign or bool(self.holders)
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    keys: int
+    locks: list[LockInfo]
+
+
+async def inspect(session: Session, where: Address) -> LockInfo:
+    return _describe(where[0], await call(session, INSPECT, where))
+
+
+async def revoke(session: Session, where: Address, fence: int | None, *, now: bool) -> bool:
+    # By ticket id, so that a resent request cannot hit the next holder.
+    revoked = False
+    for ticket_id, holder in _tickets(await call(session, INSPECT, where)):
+        if holder.fence is not None and fence in (None, holder.fence):
+            request = await call(session, REVOKE_NOW if now else REVOKE, where, ticket_id)
+            revoked |= request.reply.result() == 1 or request.in_doubt
+    return revoked
+
+
+async def scan(
+    session: Callable[[], Session], servers: Servers, prefix: bytes, pattern: Name | None
+) -> AsyncIterator[Page]:
+    glob = encode(pattern) if isinstance(pattern, str) else pattern
+    match = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + (glob or b"*")
+    wanted = (b"held", b"foreign") if glob else (b"held",)
+    seen: set[bytes] = set()  # SCAN may repeat a key, and a name may have two
+    # A name can have waiters and no key of its own, so queues are looked for too.
+    matches = [match] if match.endswith(b"*") else [match, match + MARKER + b"??????"]
+    async with aclosing(scan_keys(servers, matches, pattern or "*")) as pages:
+        async for keys in pages:
+            queued = {key.partition(MARKER)[0] for key in keys if MARKER in key}
+            names = {key.partition(MARKER)[0] for key in keys} - seen
+            places = [
+                address(prefix, as_name(key[len(prefix) :]))
+                for key in sorted(names)
+                if len(prefix) < len(key) <= MAX_NAME
+            ]
+            peeks = await _call_all(session(), PEEK, places)
+            places = [
+                where
+                for where, peek in zip(places, peeks, strict=True)
+                if peek.fields[0] in wanted or where[1] in queued
+            ]
+            seen.update(where[1] for where in places)
+            reports = await _call_all(session(), INSPECT, places)
+            locks = [_describe(where[0], r) for where, r in zip(places, reports, strict=True)]
+            yield Page(len(keys), [lock for lock in locks if lock.locked or lock.waiters])
+
+
+async def _call_all(session: Session, verb: bytes, places: list[Address]) -> list[Call]:
+    requests = [Call(session.link, verb, key, queue, b"", b"") for _, key, queue in places]
+    try:
+        with anyio.move_on_after(TIMEOUT):
+            for request in reversed(requests):
+                await asyncio.shield(request.reply)
+        for (name, key, _), request in zip(places, requests, strict=True):
+            if not request.reply.done():
+                raise unavailable(name, session.link.trouble(key))
+            if isinstance(error := request.reply.result(), Exception):
+                raise unavailable(name, error)
+        return requests
+    finally:
+        for request in requests:
+            request.reply.cancel()
+
+
+def _describe(name: Name, report: Call) -> LockInfo:
+    tickets = [ticket for _, ticket in _tickets(report)]
+    foreign_ttl = report.fields[1]  # as PTTL gives it
+    return LockInfo(
+        name=name,
+        holders=tuple(sorted((t for t in tickets if t.fence), key=lambda t: t.fence or 0)),
+        waiters=tuple(t for t in tickets if not t.fence),
+        foreign=foreign_ttl != -2,
+        foreign_remaining=foreign_ttl / 1000 if foreign_ttl >= 0 else None,
+    )
+
+
+def _tickets(report: Call) -> list[tuple[bytes, TicketInfo]]:
+    now, _, *records = report.fields
+    tickets = []
+    for record in records:
+        ticket_id, state, *numbers, host, label = record.split(b" ", 10)
+        stamp, expiry, _, _, weight, limit, pid = map(int, numbers)
+        mode: Mode = "permit" if limit < WHOLE else "read" if weight < WHOLE else "exclusive"
+        info = TicketInfo(
+            host=host.decode(errors="replace"),
+            pid=pid,
+            label=label.decode(errors="replace") or None,
+            mode=mode,
+            weight=weight if mode == "permit" else None,
+            limit=limit if mode == "permit" else None,
+            age=max(now - stamp // 1000, 0) / 1000,
+            remaining=(expiry - now) / 1000,
+            fence=stamp if state in (b"holding", b"ending") else None,
+            ending=state == b"ending",
+        )
+        if expiry > now:
+            tickets.append((ticket_id, info))
+    return tickets

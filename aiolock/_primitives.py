@@ -1,0 +1,117 @@
+"""The kinds of lock. Each only turns its arguments into names and a claim."""
+
+from collections.abc import Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Unpack
+
+from ._acquire import take
+from ._errors import Name
+from ._lease import Lease
+from ._lock import BaseLock
+from ._names import Address, address
+from ._options import WHOLE, LockOptions, count, make_claim
+from ._store import Client, Store, as_store
+from ._ticket import Ticket
+from ._voucher import Voucher
+
+MAX_NAMES = 10_000
+
+
+class AsyncRedisLock(BaseLock):
+    """One holder at a time, across every process that uses the same Redis and name.
+
+    `async with lock as lease:` waits its turn, keeps the lock renewed, and releases it. It raises
+    LockBusyError or LockUnavailableError if the block never ran, and LockLostError if the lease
+    ended under it. The name is the Redis key. See `LockOptions` for the options.
+    """
+
+    def __init__(self, store: Store | Client, name: Name, **options: Unpack[LockOptions]) -> None:
+        store = as_store(store)
+        super().__init__(store, (address(store._prefix, name),), make_claim(WHOLE, WHOLE, options))
+
+
+class AsyncRedisSemaphore(BaseLock):
+    """Holders whose weights add up to at most `limit`, served in order."""
+
+    def __init__(
+        self,
+        store: Store | Client,
+        name: Name,
+        *,
+        limit: int,
+        weight: int = 1,
+        **options: Unpack[LockOptions],
+    ) -> None:
+        if count("weight", weight) > count("limit", limit):
+            raise ValueError(f"weight {weight} is above limit {limit}, so could never be granted")
+        store = as_store(store)
+        super().__init__(store, (address(store._prefix, name),), make_claim(weight, limit, options))
+
+
+class AsyncRedisRWLock:
+    """Many readers or one writer, served in order. A plain lock on the name is a writer."""
+
+    def __init__(self, store: Store | Client, name: Name, **options: Unpack[LockOptions]) -> None:
+        self._store = as_store(store)
+        self._addresses = (address(self._store._prefix, name),)
+        self._options = options
+        self._reader = self._side(1, options)
+        self._writer = self._side(WHOLE, options)
+
+    def read(self, **options: Unpack[LockOptions]) -> BaseLock:
+        """The shared side. Options given here override the constructor's."""
+        return self._side(1, self._options | options) if options else self._reader
+
+    def write(self, **options: Unpack[LockOptions]) -> BaseLock:
+        """The exclusive side. Options given here override the constructor's."""
+        return self._side(WHOLE, self._options | options) if options else self._writer
+
+    async def locked(self) -> bool:
+        """Whether any reader or writer holds the name at this moment."""
+        return await self._writer.locked()
+
+    def _side(self, weight: int, options: LockOptions) -> BaseLock:
+        return BaseLock(self._store, self._addresses, make_claim(weight, WHOLE, options))
+
+
+class AsyncRedisMultiLock(BaseLock):
+    """All of `names` or none, under one deadline and without deadlock, whatever their order."""
+
+    def __init__(
+        self, store: Store | Client, names: Iterable[Name], **options: Unpack[LockOptions]
+    ) -> None:
+        if isinstance(names, str | bytes):
+            raise TypeError(f"names must be a list of names, such as [{names!r}], not one name")
+        store = as_store(store)
+        by_key: dict[bytes, Address] = {}
+        for number, name in enumerate(names, 1):
+            if number > MAX_NAMES:
+                raise ValueError(f"a multi-lock takes at most {MAX_NAMES:,} names")
+            found = address(store._prefix, name)
+            by_key.setdefault(found[1], found)
+        if not by_key:
+            raise ValueError("names must not be empty")
+        addresses = [by_key[key] for key in sorted(by_key)]
+        super().__init__(store, addresses, make_claim(WHOLE, WHOLE, options))
+
+
+class _Adoption(BaseLock):
+    def __init__(self, store: Store, voucher: Voucher, options: LockOptions) -> None:
+        inherited: LockOptions = {"min_hold": voucher.min_hold, "label": voucher.label}
+        claim = make_claim(voucher.weight, voucher.limit, inherited | options | {"wait": 0})
+        super().__init__(store, [address(store._prefix, hold[0]) for hold in voucher.holds], claim)
+        self._sources = {name: (ticket_id, fence) for name, ticket_id, fence in voucher.holds}
+
+    def _take(self, address: Address, deadline: float) -> Coroutine[Any, Any, Ticket]:
+        return take(self._store, address, self._claim, 0, self._sources[address[0]])
+
+
+def adopt(
+    store: Store | Client, ticket: str | bytes, **options: Unpack[LockOptions]
+) -> AbstractAsyncContextManager[Lease, None]:
+    """Take over a lock from `await lease.detach()`, with its fence.
+
+    A ticket works once: entering with a used or expired one raises LockLostError. A garbled one
+    raises ValueError.
+    """
+    return _Adoption(as_store(store), Voucher.load(ticket), options)

@@ -1,0 +1,1 @@
+"""Everything that knows about connections, keys on the wire and Lua."""

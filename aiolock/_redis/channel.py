@@ -1,0 +1,262 @@
+"""The link to one primary: batching, acknowledgement by replicas, reconnecting and resending."""
+
+import asyncio
+import ssl
+from collections import deque
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from redis import exceptions
+
+from .._backoff import Backoff
+from .._link import BEAT, Host, Sender
+from .._telemetry import log
+from .listener import Listener
+from .protocol import Request, decode, encode
+from .replicas import Replicas
+from .servers import Server
+from .wire import Wire
+
+_BATCH = 32  # requests in one write. Redis works on one batch while Python builds the next
+_BURST = 512  # requests written in one turn of the loop, after an outage
+_RECONNECT = Backoff(0.01, 0.25)
+_PASSING = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
+
+
+@dataclass(slots=True)
+class Flight:
+    calls: list[list[Request]]  # each is one call of the script
+    sent: float
+    replicas: int  # that a WAIT behind the calls asks for
+    name_only: bool
+
+
+class Channel:
+    _per_call = _BATCH
+
+    def __init__(self, host: Host, server: Server, replicas: int | None, notify: bool) -> None:
+        self._host = host
+        self._server = server
+        self._replicas = Replicas(replicas)
+        self._notify = notify
+        self._wire: Wire | None = None
+        self._listener: Listener | None = None
+        self._backlog: list[Request] = []
+        self._flights: deque[Flight] = deque()
+        self._cached = False  # whether the server should have the script
+        self._connecting: asyncio.Task[None] | None = None
+        self._beats_down = 0
+        self._failures = self._timeouts = 0  # since the last good reply
+        self._error: Exception | None = None
+        self._closed = False
+
+    @property
+    def replicated(self) -> bool:
+        return self._replicas.needed > 0
+
+    def submit(self, sender: Sender, verb: bytes) -> None:
+        backlog = self._backlog
+        backlog.append((sender, verb))
+        if self._wire is None:
+            self._start_connecting()
+        elif not self._flights or len(backlog) >= _BATCH:
+            self._flush()
+        elif len(backlog) == 1:
+            self._host.loop.call_soon(self._flush)
+
+    def listen(self, key: bytes) -> bool:
+        if self._listener is None and self._wire and self._notify:
+            # It lives and dies with the wire, so a deposed primary cannot push to us.
+            self._listener = Listener(self._host, self._wire.twin)
+        return self._listener is not None and self._listener.subscribed
+
+    def trouble(self, key: bytes) -> Exception | None:
+        if self._error is None and (self._wire.quiet if self._wire else self._beats_down >= 3):
+            return exceptions.TimeoutError("Redis is not answering")
+        return self._error
+
+    def beat(self) -> None:
+        if self._wire:
+            self._wire.beat(self._patience() / BEAT, self._replicas.ping, self._pinged)
+        elif self._backlog:
+            self._beats_down += 1
+            self._start_connecting()  # in case the application cancelled every task
+        if self._listener:
+            self._listener.beat()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._connecting:
+            self._connecting.cancel()
+        self._hang_up()
+
+    # Sending and settling
+
+    def _flush(self) -> None:
+        requests, size = self._backlog, self._per_call
+        if not requests or self._wire is None:
+            return
+        self._backlog = []
+        if len(requests) <= size:
+            return self._send([requests])
+        if len(requests) > _BURST:
+            requests, self._backlog = requests[:_BURST], requests[_BURST:]
+            self._host.loop.call_soon(self._flush)
+        self._send([requests[i : i + size] for i in range(0, len(requests), size)])
+
+    def _send(
+        self, calls: list[list[Request]], before: bytes = b"", name_only: bool = False
+    ) -> None:
+        assert self._wire
+        subscribed = self._listener is not None and self._listener.subscribed
+        data = [before] if before else []
+        for call in calls:
+            data.append(
+                encode(call, cached=self._cached, subscribed=subscribed, name_only=name_only)
+            )
+            self._cached = True
+        if needed := self._replicas.needed:
+            data.append(self._replicas.wait())
+        self._flights.append(Flight(calls, monotonic(), needed, name_only))
+        self._wire.send(b"".join(data), len(data), self._settle)
+
+    def _settle(self, replies: list[Any]) -> None:
+        assert self._wire
+        flight = self._flights[0]
+        shortfall = flight.replicas and self._replicas.shortfall(replies.pop(), flight.replicas)
+        if shortfall:
+            return self._wire.fail(shortfall)
+        settled = []
+        for call, results in zip(flight.calls, replies[-len(flight.calls) :], strict=True):
+            if isinstance(results, list):
+                results = [reply if type(reply) is int else decode(reply) for reply in results]
+                errors = [reply for reply in results if isinstance(reply, Exception)]
+            else:
+                errors = [results]
+            for error in errors:
+                if _passes(error):
+                    return self._wire.fail(error)
+            settled.append((call, results))
+        self._flights.popleft()
+        self._error, self._failures, self._timeouts = None, 0, 0
+        for call, results in settled:
+            if isinstance(results, Exception):
+                self._refused(call, results, flight)
+            else:
+                self._deliver(call, results, flight.sent)
+
+    def _deliver(self, call: list[Request], results: list[Any], sent: float) -> None:
+        for (sender, verb), reply in zip(call, results, strict=True):
+            sender.answer(verb, reply, sent)
+
+    def _refused(self, call: list[Request], error: Exception, flight: Flight) -> None:
+        """The script did not run."""
+        if isinstance(error, exceptions.NoScriptError):
+            self._cached = False
+            self._backlog[:0] = current(call, in_doubt=False)
+            self._flush()
+        elif len(call) == 1:
+            self._deliver(call, [error], flight.sent)
+        elif requests := current(call, in_doubt=False):  # so that one bad key fails alone
+            self._send([[request] for request in requests])
+
+    def _pinged(self, replies: list[Any]) -> None:
+        self._replicas.recount(replies)
+        if not (self._flights or self._backlog):
+            self._error = None
+
+    # Connecting
+
+    def _patience(self) -> float:
+        """Seconds to wait for any sign of life: short, but a slow server gets ever more."""
+        return float(min(1.5 ** min(self._timeouts, 6), 10))
+
+    def _start_connecting(self) -> None:
+        if not self._closed and (self._connecting is None or self._connecting.done()):
+            self._connecting = self._host.spawn(self._connect())
+
+    async def _connect(self) -> None:
+        while self._backlog and not self._closed and self._wire is None:
+            if self._failures > 1:
+                await asyncio.sleep(_RECONNECT.delay(self._failures - 2))
+            try:
+                wire = await self._open()
+            except Exception as error:  # a credential provider may raise anything
+                self._failed(error)
+                if is_refusal(error):
+                    requests, self._backlog = self._backlog, []
+                    self._deliver(requests, [error] * len(requests), monotonic())
+                self._reroute()
+            else:
+                wire.on_break = self._broken
+                self._backlog = current(self._backlog, in_doubt=False)
+                self._wire, self._cached, self._beats_down = wire, False, 0
+                self._flush()
+
+    async def _open(self) -> Wire:
+        wire = None
+        try:
+            async with asyncio.timeout(self._patience()):
+                wire = await self._server.connect()
+                await self._replicas.survey(self._server, wire)
+            if self._closed or wire.error:
+                raise wire.error or exceptions.ConnectionError("closed while connecting")
+        except BaseException as error:
+            if wire:
+                wire.close()
+            if isinstance(error, TimeoutError):
+                raise exceptions.TimeoutError("timed out connecting to Redis") from None
+            raise
+        return wire
+
+    def _broken(self, error: Exception) -> None:
+        self._failed(error)
+        self._hang_up()
+        unanswered = [request for f in self._flights for call in f.calls for request in call]
+        self._flights.clear()
+        self._backlog[:0] = current(unanswered, in_doubt=True)
+        self._reroute()
+        self._start_connecting()
+        self._host.recheck()  # Redis may have restarted
+
+    def _failed(self, error: Exception) -> None:
+        log.debug("connection to Redis failed: %s", error)
+        self._error = error
+        self._failures += 1
+        self._timeouts += isinstance(error, exceptions.TimeoutError)
+
+    def _reroute(self) -> None:
+        """The server cannot be reached: drop the requests that nobody needs any more."""
+        self._backlog = current(self._backlog, in_doubt=False)
+
+    def _hang_up(self) -> None:
+        for end in (self._wire, self._listener):
+            if end:
+                end.close()
+        self._wire = self._listener = None
+
+
+def current(requests: list[Request], *, in_doubt: bool) -> list[Request]:
+    """What the senders of unanswered requests want sent now."""
+    renewed = [(sender, sender.again(verb, in_doubt=in_doubt)) for sender, verb in requests]
+    return [(sender, verb) for sender, verb in renewed if verb]
+
+
+def _passes(error: Exception) -> bool:
+    """Whether an error reply is about the server's present state, so worth a new connection."""
+    return isinstance(
+        error,
+        exceptions.ConnectionError  # loading, or a token that has expired
+        | exceptions.ReadOnlyError
+        | exceptions.ClusterDownError,
+    ) or str(error).startswith(_PASSING)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether connecting again would fail the same way."""
+    if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
+        return True
+    if isinstance(error.__context__, ssl.SSLCertVerificationError):
+        return True
+    return not (_passes(error) or isinstance(error, exceptions.TimeoutError | OSError))

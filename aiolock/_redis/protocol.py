@@ -1,0 +1,50 @@
+"""Requests to bytes, and the script's replies to objects."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any, cast
+
+import hiredis
+from redis.asyncio.connection import DefaultParser
+
+from .._errors import LossReason
+from .._link import Busy, Lost, Reply, Report, Sender, Waiting
+
+Request = tuple[Sender, bytes]
+
+SCRIPT = files(__package__).joinpath("protocol.lua").read_bytes()
+_BY_HASH = (b"EVALSHA", hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().encode())
+_IN_FULL = (b"EVAL", SCRIPT)
+
+pack = cast(Callable[[tuple[bytes | str | int, ...]], bytes], hiredis.pack_command)
+# Gives the exceptions that redis-py's users know.
+parse_error: Callable[[str], Exception] = DefaultParser.parse_error
+
+
+def encode(
+    requests: Sequence[Request], *, cached: bool, subscribed: bool, name_only: bool = False
+) -> bytes:
+    """One call of the script."""
+    keys: list[bytes] = []
+    arguments: list[bytes] = []
+    for sender, verb in requests:
+        keys += sender.key, sender.queue
+        arguments += verb, sender.id, sender.terms
+    script = _BY_HASH if cached else _IN_FULL
+    declared = b"1" if name_only else b"%d" % len(keys)
+    return pack((*script, declared, *keys, *arguments, b"1" if subscribed else b"0"))
+
+
+def decode(reply: list[Any]) -> Reply:
+    """A reply that is not a plain integer."""
+    match reply:
+        case [b"waiting", place, retry, blocker]:
+            return Waiting(place, retry / 1000, blocker)
+        case [b"busy"]:
+            return Busy()
+        case [b"lost", reason]:
+            return Lost(LossReason(reason.decode()))
+        case [b"report", *fields]:
+            return Report(fields)
+    return parse_error(reply[1].decode(errors="replace"))

@@ -1,0 +1,249 @@
+"""The link to a quorum: every request goes to all servers, and a majority decides."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+from redis import exceptions
+
+from .._call import Call
+from .._errors import LossReason
+from .._link import (
+    BEAT,
+    BURY,
+    CHECK,
+    LEAVING_VERBS,
+    PEEK,
+    RELEASE,
+    RENEW,
+    TRY,
+    VOTE,
+    WAIT,
+    Busy,
+    Host,
+    Lost,
+    Reply,
+    Report,
+    Sender,
+)  # fmt: skip
+from .._names import MARKER
+from .channel import Channel
+from .servers import Server
+
+_SECOND_CHANCE = 3 * BEAT  # for servers that were failing, when there is no majority without them
+
+
+class Part(Call):
+    """One server's share of a ticket's request."""
+
+    __slots__ = ("_sender", "_until", "server")
+
+    def __init__(self, server: Channel, sender: Sender, verb: bytes, until: float = 0) -> None:
+        self.server, self._sender, self._until = server, sender, until
+        super().__init__(server, verb, sender.key, sender.queue, sender.id, sender.terms)
+
+    def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
+        self.in_doubt |= in_doubt
+        if verb in LEAVING_VERBS:  # outlives the ticket, which needed only a majority
+            if in_doubt:
+                self._sender.again(verb, in_doubt=True)
+            if monotonic() > self._until:
+                return None
+            return BURY if self.in_doubt and verb is RELEASE else verb
+        if verb in (RENEW, CHECK, PEEK) and self.reply.done():
+            return None
+        return verb if self._sender.again(verb, in_doubt=in_doubt) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """What a server remembers of the quorum. It gets a new one whenever it has lost its data."""
+
+    id: bytes
+    age: int  # milliseconds
+    founders: bytes
+    fence: int
+
+
+class QuorumLink:
+    replicated = False
+
+    def __init__(
+        self, host: Host, servers: Sequence[Server], prefix: bytes, max_ttl: float
+    ) -> None:
+        self._host = host
+        self._servers = [Channel(host, server, replicas=0, notify=False) for server in servers]
+        self._majority = len(servers) // 2 + 1
+        self._marker_key = prefix + MARKER + b"quorum"
+        self._max_ttl = max_ttl
+
+    def submit(self, sender: Sender, verb: bytes) -> None:
+        sent = monotonic()
+        parts = [
+            Part(server, sender, TRY if verb is WAIT else verb, sent + self._max_ttl)
+            for server in self._servers
+        ]
+        if verb is WAIT or verb is TRY:
+            # Behind the claim, so that a server that restarted in between shows up as new.
+            decision = self._acquire(sender, parts, self._ask_markers())
+        elif verb is RENEW or verb is CHECK:
+            decision = self._renew(sender, parts, spread=verb is RENEW)
+        else:
+            decision = self._agree(parts, leaving=verb in LEAVING_VERBS)
+        self._host.spawn(decision).add_done_callback(partial(_deliver, sender, verb, sent))
+
+    def listen(self, key: bytes) -> bool:
+        return False
+
+    def trouble(self, key: bytes) -> Exception | None:
+        errors = [error for server in self._servers if (error := server.trouble(key))]
+        return errors[0] if len(self._servers) - len(errors) < self._majority else None
+
+    def beat(self) -> None:
+        for server in self._servers:
+            server.beat()
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    async def _acquire(self, sender: Sender, parts: list[Part], asked: list[Call]) -> Reply:
+        def fences() -> list[int]:
+            markers = _markers(asked)
+            return [
+                max(reply, marker.fence + 1)
+                for reply, marker in zip(_replies(parts), markers, strict=True)
+                if isinstance(reply, int) and marker and self._votes(marker, markers)
+            ]
+
+        await self._collect(asked, lambda: len(fences()) >= self._majority)
+        markers = _markers(asked)
+        known = [marker for marker in markers if marker]
+        reply: Reply
+        if len({marker.id for marker in known}) < len(known):
+            reply = ValueError("the same server is in the quorum twice")
+        elif len(fences()) >= self._majority:
+            # The next holder's majority shares a server with this one, whatever the clocks say.
+            fence = max(fences())
+            written = self._ask_markers(fence, self._founders(markers))
+            await self._collect(written, lambda: _count(written, Report) >= self._majority)
+            if _count(written, Report) >= self._majority:
+                return fence
+            reply = Busy(self._no_majority())
+        else:
+            reply = self._refusal(parts, sum(self._votes(marker, markers) for marker in known))
+        for part in parts:
+            if not isinstance(_replies([part])[0], Busy) or part.in_doubt:
+                verb = BURY if part.in_doubt else RELEASE
+                Part(part.server, sender, verb, monotonic() + self._max_ttl)
+        return reply
+
+    def _refusal(self, parts: list[Part], voters: int) -> Reply:
+        errors = [reply for reply in _replies(parts) if isinstance(reply, Exception)]
+        if len(parts) - len(errors) < self._majority:
+            return errors[0]
+        return Busy(self._no_majority() if voters < self._majority else None)
+
+    async def _renew(self, sender: Sender, parts: list[Part], *, spread: bool) -> Reply:
+        await self._collect(parts)
+        held = _count(parts, int)
+        without = [
+            p.server for p, r in zip(parts, _replies(parts), strict=True) if isinstance(r, Lost)
+        ]
+        if without:
+            asked = self._ask_markers()
+            await self._collect(asked)
+            markers = _markers(asked)
+            votes = [
+                self._votes(marker, markers)
+                for server, marker in zip(self._servers, markers, strict=True)
+                if marker and server in without
+            ]
+            if max(votes.count(True), votes.count(False)) >= self._majority:
+                return Lost(LossReason.REMOVED)
+            # Nobody else can have had a majority, so the lease stands. Take the servers that it
+            # lacks, or the loss of one more would end it.
+            if spread and held and sender.again(RENEW, in_doubt=False):
+                extra = [Part(server, sender, TRY) for server in without]
+                await self._collect(extra, servers=without)
+                held += _count(extra, int)
+        return 0 if held >= self._majority else self._no_majority()
+
+    async def _agree(self, parts: list[Part], *, leaving: bool) -> Reply:
+        await self._collect(parts)
+        replies = _replies(parts)
+        done, lost = _count(parts, int), _count(parts, Lost)
+        if _count(parts, Report) >= self._majority:
+            free = replies.count(Report([b"free"])) >= self._majority
+            return Report([b"free" if free else b"held"])
+        if lost >= self._majority and not (leaving and done):
+            return next(reply for reply in replies if isinstance(reply, Lost))
+        return 0 if done + lost * leaving >= self._majority else self._no_majority()
+
+    def _ask_markers(self, fence: int = 0, founders: bytes = b"") -> list[Call]:
+        verb, key = VOTE + b"%d" % fence, self._marker_key
+        return [
+            Call(server, verb, key, key, secrets.token_hex(8).encode(), founders)
+            for server in self._servers
+        ]
+
+    def _founders(self, markers: list[Marker | None]) -> bytes:
+        """The servers that were all new together, and so have no leases to have forgotten."""
+        known = [marker for marker in markers if marker]
+        if any(marker.founders or marker.age >= self._max_ttl * 1000 for marker in known):
+            return b",".join({marker.founders for marker in known} - {b""})
+        everyone_heard = all(
+            m or s.trouble(b"") for m, s in zip(markers, self._servers, strict=True)
+        )
+        return b",".join(marker.id for marker in known) if everyone_heard else b""
+
+    def _votes(self, marker: Marker, markers: list[Marker | None]) -> bool:
+        return marker.age >= self._max_ttl * 1000 or marker.id in self._founders(markers)
+
+    async def _collect(
+        self,
+        calls: Sequence[Call],
+        enough: Callable[[], bool] = lambda: False,
+        servers: Sequence[Channel] = (),
+    ) -> None:
+        """Wait for `enough`, or for every server that is answering."""
+        start = monotonic()
+        while not enough():
+            doubted = self.trouble(b"") and monotonic() < start + _SECOND_CHANCE
+            awaited = [
+                call.reply
+                for call, server in zip(calls, servers or self._servers, strict=True)
+                if not call.reply.done() and (doubted or not server.trouble(b""))
+            ]
+            if not awaited:
+                break
+            await asyncio.wait(awaited, timeout=BEAT, return_when=asyncio.FIRST_COMPLETED)
+        for call in calls:
+            call.reply.cancel()
+
+    def _no_majority(self) -> Exception:
+        cause = self.trouble(b"") or "a server that lost its data has no vote for max_ttl"
+        return exceptions.ConnectionError(f"no majority of the quorum ({cause})")
+
+
+def _deliver(sender: Sender, verb: bytes, sent: float, decision: asyncio.Task[Reply]) -> None:
+    if decision.cancelled():  # by an application that cancels every task
+        sender.again(verb, in_doubt=True)
+        sender.answer(verb, exceptions.ConnectionError("the request was cancelled"), sent)
+    else:
+        sender.answer(verb, decision.result(), sent)
+
+
+def _replies(calls: Sequence[Call]) -> list[Reply | None]:
+    return [c.reply.result() if c.reply.done() and not c.reply.cancelled() else None for c in calls]
+
+
+def _count(calls: Sequence[Call], kind: type) -> int:
+    return sum(isinstance(reply, kind) for reply in _replies(calls))
+
+
+def _markers(calls: Sequence[Call]) -> list[Marker | None]:
+    return [Marker(*r.fields) if isinstance(r, Report) else None for r in _replies(calls)]

@@ -1,0 +1,99 @@
+"""How many replicas must acknowledge a write before it counts."""
+
+import re
+from time import monotonic
+from typing import Any
+
+from redis import exceptions
+
+from .._telemetry import log
+from .protocol import pack
+from .servers import Server
+from .wire import Wire
+
+_ACK_MILLISECONDS = 500
+_MOURNING = 3.0  # seconds without a replica before a primary that nobody vouches for is trusted
+_MAX_LAG = 2  # seconds; a replica reports every second
+
+_INFO = pack(("INFO", "replication"))
+_COUNT = pack(("WAIT", 0, 0))  # returns at once, and misses replicas that are a write behind
+_PING = pack(("PING",))
+
+
+class Replicas:
+    def __init__(self, setting: int | None) -> None:
+        """`setting` is a fixed number, or None for all that are attached."""
+        self._auto = setting is None
+        self.needed = setting or 0
+        self.ping = _INFO if self._auto else _PING  # its reply goes to `recount`
+        self._short_since: float | None = None
+
+    async def survey(self, server: Server, wire: Wire) -> None:
+        """Settle the number for a new connection. Only this ever lowers it."""
+        if not self._auto:
+            if self.needed:
+                await server.vouch(wire)
+            return
+        # In this order: a replica promoted after the count is in it, and one promoted before it
+        # is known to whoever promoted it.
+        attached = await self._count(wire)
+        expected = await server.vouch(wire)
+        if expected is None:
+            mourned = self._short_since and monotonic() > self._short_since + _MOURNING
+            expected = 0 if mourned else self.needed
+        needed = max(attached, expected) if self._auto else 0
+        if needed < self.needed:
+            log.warning("Redis has %d replicas, not %d; locks go on without", needed, self.needed)
+        self.needed = needed
+
+    def recount(self, replies: list[Any]) -> None:
+        if self._auto and not isinstance(replies[0], Exception):
+            attached = _online(replies[0]) if self.ping is _INFO else replies[0]
+            self.needed = max(self.needed, attached)
+
+    def wait(self) -> bytes:
+        return pack(("WAIT", self.needed, _ACK_MILLISECONDS))
+
+    def shortfall(self, reply: int | Exception, needed: int) -> Exception | None:
+        """Why the writes before a WAIT do not count, if they do not."""
+        if isinstance(reply, Exception):
+            if not (self._auto and _refused(reply)):
+                return reply
+            log.warning("Redis refuses WAIT, so a failover can lose a lock: %s", reply)
+            self._give_up()
+        elif reply < needed:
+            self._short_since = self._short_since or monotonic()
+            return exceptions.TimeoutError(f"only {reply} of {needed} replicas acknowledged")
+        self._short_since = None
+        return None
+
+    async def _count(self, wire: Wire) -> int:
+        try:
+            return _online(await wire.call("INFO", "replication"))
+        except exceptions.ResponseError as error:
+            if not _refused(error):
+                raise
+        self.ping = _COUNT
+        try:  # without INFO, the only way to count is to wait for too many
+            return int(await wire.call("WAIT", 1000, 50))
+        except exceptions.ResponseError as error:
+            if not _refused(error):
+                raise
+        self._give_up()
+        return 0
+
+    def _give_up(self) -> None:
+        self._auto, self.needed, self.ping = False, 0, _PING
+
+
+def _online(info: bytes) -> int:
+    lags = re.findall(rb"state=online,offset=\d+,lag=(\d+)", info)
+    return sum(int(lag) <= _MAX_LAG for lag in lags)
+
+
+def _refused(error: Exception) -> bool:
+    """Whether the command is forbidden or unknown here, rather than failing for now."""
+    text = str(error).lower()
+    return isinstance(error, exceptions.NoPermissionError) or any(
+        words in text for words in ("unknown command", "not allowed", "supported", "disabled")
+    )

@@ -1,0 +1,23 @@
+"""The logger, and the hook that `aiolock.otel` fills."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from ._errors import LossReason, Name
+
+log = logging.getLogger("aiolock")
+
+
+class Observer(Protocol):
+    def waiting(self, name: Name, label: str | None) -> AbstractContextManager[object]:
+        """Surrounds an acquire, and sees its error if it fails."""
+
+    def holding(
+        self, name: Name, label: str | None, fence: int, *, block: bool
+    ) -> Callable[[LossReason | None], None]:
+        """A hold begins. The result is called once when it ends."""
+
+
+observer: Observer | None = None

@@ -1,0 +1,93 @@
+"""OpenTelemetry spans and metrics. Needs the `otel` extra, and a call of `instrument()`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from opentelemetry import context, metrics, trace
+
+from . import _telemetry
+from ._errors import LockBusyError, LockUnavailableError, LossReason, Name
+
+__all__ = ["instrument", "uninstrument"]
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+def instrument(
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Report every lock of this process, by default to the global providers."""
+    tracer = trace.get_tracer("aiolock", tracer_provider=tracer_provider)
+    _telemetry.observer = _Observer(tracer, metrics.get_meter("aiolock", "", meter_provider))
+
+
+def uninstrument() -> None:
+    _telemetry.observer = None
+
+
+class _Observer:
+    def __init__(self, tracer: trace.Tracer, meter: metrics.Meter) -> None:
+        self._tracer = tracer
+        self._waited, self._held = (
+            meter.create_histogram(name, "s", text, explicit_bucket_boundaries_advisory=_SECONDS)
+            for name, text in (
+                ("aiolock.wait.duration", "Time spent waiting for a lock"),
+                ("aiolock.hold.duration", "Time that a lock was held"),
+            )
+        )
+        self._waiters = meter.create_up_down_counter("aiolock.waiters", "{task}", "Tasks waiting")
+        self._timeouts = meter.create_counter("aiolock.timeouts", "{wait}", "Waits that ended busy")
+        self._losses = meter.create_counter("aiolock.losses", "{lease}", "Leases that ended early")
+
+    @contextmanager
+    def waiting(self, name: Name, label: str | None) -> Iterator[None]:
+        group, start, outcome = _group(label), monotonic(), "cancelled"
+        self._waiters.add(1, group)
+        with self._tracer.start_as_current_span("aiolock.wait", attributes=_tags(name, label)):
+            try:
+                yield
+                outcome = "acquired"
+            except LockBusyError:
+                outcome = "busy"
+                self._timeouts.add(1, group)
+                raise
+            except Exception as error:
+                outcome = "unavailable" if isinstance(error, LockUnavailableError) else "error"
+                raise
+            finally:
+                self._waiters.add(-1, group)
+                self._waited.record(monotonic() - start, group | {"aiolock.outcome": outcome})
+
+    def holding(
+        self, name: Name, label: str | None, fence: int, *, block: bool
+    ) -> Callable[[LossReason | None], None]:
+        group, start = _group(label), monotonic()
+        span = self._tracer.start_span("aiolock.hold", attributes=_tags(name, label))
+        span.set_attribute("aiolock.fence", fence)
+        outside = context.get_current()
+        if block:  # so that the block's own spans are its children
+            context.attach(trace.set_span_in_context(span))
+
+        def ended(loss: LossReason | None) -> None:
+            if trace.get_current_span() is span:  # not `detach`, which fails in another task
+                context.attach(outside)
+            if loss:
+                self._losses.add(1, group | {"aiolock.reason": loss.value})
+                span.set_status(trace.StatusCode.ERROR, f"lost: {loss}")
+            self._held.record(monotonic() - start, group)
+            span.end()
+
+        return ended
+
+
+def _group(label: str | None) -> dict[str, str]:
+    """Metrics never carry the name, which would make a time series of every order."""
+    return {"aiolock.label": label} if label else {}
+
+
+def _tags(name: Name, label: str | None) -> dict[str, str]:
+    text = name if isinstance(name, str) and name.isprintable() else repr(name)
+    return _group(label) | {"aiolock.name": text}
