@@ -49,7 +49,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     # Given before or after the command, so neither parser may overwrite the other with a default.
-    shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    shared = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--url", help="the Redis server (default: $REDIS_URL)")
     shared.add_argument("--prefix", type=os.fsencode, help="the store's prefix, if it has one")
     layout = argparse.RawDescriptionHelpFormatter

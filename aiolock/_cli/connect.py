@@ -1,6 +1,7 @@
 """From a URL to a client. No message repeats the URL, which may hold a password."""
 
 import asyncio
+from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis, RedisCluster, Sentinel
@@ -17,7 +18,8 @@ async def connect(url: str) -> Client:
         if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
             return _behind_sentinel(url)
         client: Redis = Redis.from_url(url)
-        client.connection_pool.make_connection()  # refuses unknown settings
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # refuses unknown settings
     except (ValueError, TypeError, *FAILURES):
         raise ValueError("the Redis URL is not valid; `aiolock --help` shows the forms") from None
     try:
@@ -36,7 +38,9 @@ def _behind_sentinel(url: str) -> Redis:
     parts = urlsplit(url)
     credentials, _, hosts = parts.netloc.rpartition("@")
     _, service, *db = parts.path.rstrip("/").split("/")
-    settings = dict(parse_url(f"redis://{credentials}@-/{''.join(db)}?{parts.query}"))
+    settings: dict[str, Any] = dict(
+        parse_url(f"redis://{credentials}@-/{''.join(db)}?{parts.query}")
+    )
     del settings["host"]
     if parts.scheme.startswith("rediss"):
         settings["ssl"] = True
@@ -44,6 +48,6 @@ def _behind_sentinel(url: str) -> Redis:
     own["username"] = settings.pop("sentinel_username", None)
     own["password"] = settings.pop("sentinel_password", None)
     places = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinels = [(place.hostname, place.port or 26379) for place in places]
-    sentinel = Sentinel(sentinels, sentinel_kwargs=own, **settings)  # type: ignore[no-untyped-call]
-    return sentinel.master_for(service)
+    sentinels = [(place.hostname or "", place.port or 26379) for place in places]
+    primary: Redis = Sentinel(sentinels, sentinel_kwargs=own, **settings).master_for(service)
+    return primary

@@ -1,0 +1,1 @@
+"""Servers, the fault proxy and worker processes, for tests and benchmarks alike."""
