@@ -1,0 +1,60 @@
+"""The contract is one suite, run for every primitive on every kind of store."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import fakeredis
+import pytest
+
+from aiolock import (
+    AsyncRedisLock,
+    AsyncRedisMultiLock,
+    AsyncRedisRWLock,
+    AsyncRedisSemaphore,
+    RedisStore,
+)
+from aiolock.testing import FakeStore
+
+PRIMITIVES = {
+    "lock": AsyncRedisLock,
+    "semaphore": partial(AsyncRedisSemaphore, limit=3, weight=2),
+    "reader": lambda store, name, **options: AsyncRedisRWLock(store, name, **options).read(),
+    "writer": lambda store, name, **options: AsyncRedisRWLock(store, name, **options).write(),
+    "multi": lambda store, name, **options: AsyncRedisMultiLock(store, [name, "other"], **options),
+}
+
+
+@dataclass
+class Backend:
+    store: RedisStore
+    elsewhere: RedisStore  # the same data through another client, as another process has it
+    keys: object
+    delete: object
+
+
+@pytest.fixture(params=["standalone", "polling", "cluster", "fake"])
+def backend(request):
+    if request.param == "fake":
+        store = FakeStore()
+        admin = fakeredis.FakeRedis(server=store._server)
+        elsewhere = RedisStore(fakeredis.FakeAsyncRedis(server=store._server))
+        return Backend(store, elsewhere, admin.keys, admin.delete)
+    if request.param == "cluster":
+        cluster = request.getfixturevalue("cluster")
+        stores = [RedisStore(cluster.client()) for _ in range(2)]
+        return Backend(*stores, cluster.keys, lambda name: cluster.owner(name).admin.delete(name))
+    server = request.getfixturevalue("server")
+    stores = [RedisStore(server.client(), notify=request.param != "polling") for _ in range(2)]
+    return Backend(*stores, server.keys, server.admin.delete)
+
+
+@pytest.fixture(params=PRIMITIVES)
+def lock(request, backend):
+    """Makes the primitive under test, on the name "name"."""
+    return partial(PRIMITIVES[request.param], backend.store, "name")
+
+
+@pytest.fixture
+def rival(backend):
+    """Makes a lock that conflicts with it."""
+    return partial(AsyncRedisLock, backend.elsewhere, "name")

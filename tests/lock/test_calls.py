@@ -1,0 +1,141 @@
+"""Who owns a lock, and what each call of a lock or a lease does."""
+
+import asyncio
+import gc
+import pickle
+import time
+
+import pytest
+
+from aiolock import AsyncRedisLock, LockBusyError, LockError, LockLostError, LockUnavailableError
+from tests.support.waiting import line_up, until, visit
+
+
+async def test_one_lock_object_serves_many_tasks(redis):
+    lock = AsyncRedisLock(redis, "name")
+    assert len(set(await asyncio.gather(*(visit(lock) for _ in range(20))))) == 20
+
+
+async def test_the_owner_is_the_caller_even_through_wait_for_and_gather(redis):
+    lock = AsyncRedisLock(redis, "name")
+    await asyncio.wait_for(lock.acquire(), 5)
+    await asyncio.gather(lock.release())
+    await asyncio.gather(lock.try_acquire())
+    await asyncio.wait_for(lock.release(), 5)
+    assert not await lock.locked()
+
+
+async def test_release_by_another_task_or_object_is_refused(redis):
+    lock = AsyncRedisLock(redis, "name")
+
+    async def stranger():
+        await lock.release()
+
+    lease = await lock.acquire()
+    for attempt in (asyncio.create_task(stranger()), AsyncRedisLock(redis, "name").release()):
+        with pytest.raises(RuntimeError, match="has not acquired"):
+            await attempt
+    assert await lock.locked()
+    await asyncio.create_task(lease.release())
+    assert not await lock.locked()
+
+
+async def test_a_second_release_does_not_free_the_next_holder(redis):
+    lock = AsyncRedisLock(redis, "name")
+    async with lock as first:
+        await first.release()
+        second = await lock.acquire()
+    await first.release()
+    await second.extend()
+    with pytest.raises(LockLostError, match="released"):
+        first.check()
+
+
+async def test_waiting_on_oneself_raises_at_once(redis):
+    async with AsyncRedisLock(redis, "name") as lease:
+        with pytest.raises(RuntimeError, match="reentrant=True"):
+            await visit(AsyncRedisLock(redis, "name"))
+        await lease.extend()
+
+
+async def test_extend_renews_by_hand(redis):
+    async with AsyncRedisLock(redis, "name", ttl=0.8, renew=False) as lease:
+        for _ in range(5):
+            await asyncio.sleep(0.2)
+            await lease.extend()
+        assert await asyncio.to_thread(lambda: lease.valid)
+
+
+async def test_acquire_cancels_nothing_on_loss(redis):
+    lease = await AsyncRedisLock(redis, "name", ttl=0.2, renew=False).acquire()
+    assert await lease.wait_lost() == "expired"
+    with pytest.raises(LockLostError):
+        await lease.extend()
+    await lease.release()
+
+
+async def test_max_hold_frees_a_lease_that_nobody_releases(redis):
+    lease = await AsyncRedisLock(redis, "name", max_hold=0.1).acquire()
+    assert await lease.wait_lost() == "max_hold"
+    assert await visit(AsyncRedisLock(redis, "name")) > lease.fence
+
+
+async def test_the_watchdog_stops_when_the_holder_leaves(redis, server):
+    tasks = asyncio.all_tasks()
+    await visit(AsyncRedisLock(redis, "name", ttl=0.6), hold=0.5)
+    calls = server.calls("evalsha")
+    await asyncio.sleep(0.5)
+    assert server.calls("evalsha") == calls > 1
+    assert asyncio.all_tasks() == tasks
+
+
+async def test_an_abandoned_lease_expires_and_a_referenced_one_does_not(redis, server, caplog):
+    async def take(name):
+        return await AsyncRedisLock(redis, name, ttl=0.6).acquire()
+
+    kept = await asyncio.create_task(take("kept"))
+    await asyncio.create_task(take("abandoned"))
+    await asyncio.sleep(0)
+    gc.collect()
+    await until(lambda: server.keys() == [b"kept"])
+    assert "'abandoned' was never released" in caplog.text
+    assert kept.valid
+
+
+async def test_a_block_can_be_left_by_another_task_as_fixtures_do(redis, server):
+    async def fixture():
+        async with AsyncRedisLock(redis, "name", ttl=0.6) as lease:
+            yield lease
+
+    steps = fixture()
+    lease = await asyncio.ensure_future(anext(steps))
+    await asyncio.sleep(0.7)
+    assert lease.valid
+    await asyncio.ensure_future(anext(steps, None))
+    assert server.keys() == []
+
+
+async def test_a_waiter_whose_loop_stalled_does_not_enter_on_the_stale_grant(redis, server):
+    async def wait():
+        async with AsyncRedisLock(redis, "name", ttl=0.4) as lease:
+            return lease.valid, server.admin.exists("name")
+
+    holder = await AsyncRedisLock(server.client(), "name").acquire()
+    (waiter,) = await line_up(redis, "name", [wait()])
+    await asyncio.sleep(0.05)
+    releasing = asyncio.create_task(holder.release())
+    await asyncio.sleep(0)
+    time.sleep(0.5)
+    assert await waiter == (True, 1)
+    await releasing
+
+
+@pytest.mark.parametrize(
+    "error",
+    [LockBusyError("a", 3), LockUnavailableError("a", "down"), LockLostError("a", "revoked", 7)],
+)
+def test_errors_are_picklable_siblings(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+    assert copy.name == "a"
+    assert type(error).__bases__ == (LockError,)

@@ -1,0 +1,98 @@
+"""What many locks cost, and that nothing is left behind."""
+
+import asyncio
+import gc
+import os
+import tracemalloc
+
+from aiolock import AsyncRedisLock, _holds, _session
+from tests.support import jobs
+from tests.support.waiting import queued, until, visit
+from tests.support.workers import Worker, together
+
+MANY = 10_000
+
+
+def connections(server):
+    return sum("U" not in client["flags"] for client in server.admin.client_list())
+
+
+async def bytes_each(work):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        result = await work
+        return result, tracemalloc.get_traced_memory()[0] / MANY
+    finally:
+        tracemalloc.stop()
+
+
+async def test_processes_exclude_each_other(server):
+    await together(3, jobs.deposit, server.url, 25)
+    assert server.admin.get("balance") == b"300"
+    fences = server.admin.lrange("fences", 0, -1)
+    assert fences == sorted(set(fences))
+
+
+async def test_many_held_locks(redis, server):
+    async def take_all():
+        return await asyncio.gather(
+            *(AsyncRedisLock(redis, f"n{n}").acquire() for n in range(MANY))
+        )
+
+    leases, size = await bytes_each(take_all())
+    await until(lambda: server.calls("pexpire") >= MANY)
+    assert size < 4096
+    assert all(lease.valid for lease in leases)
+    assert connections(server) <= 2
+    assert len(asyncio.all_tasks()) <= 3
+    await asyncio.gather(*(lease.release() for lease in leases))
+    assert server.keys() == []
+
+
+async def test_many_waiters(redis, server):
+    async def wait():
+        async with lock:
+            pass
+
+    async def queue_all():
+        tasks = [asyncio.create_task(wait()) for _ in range(MANY)]
+        await until(
+            lambda: sum(server.admin.zcard(k) for k in server.admin.keys("name~*")) > 2 * MANY
+        )
+        return tasks
+
+    lock = AsyncRedisLock(redis, "name")
+    async with lock:
+        tasks, size = await bytes_each(queue_all())
+        await queued(redis, "name", MANY)
+        assert size < 4096
+        assert connections(server) <= 2
+        assert len(asyncio.all_tasks()) <= MANY + 3
+    await asyncio.gather(*tasks)
+    assert server.keys() == []
+
+
+async def test_one_iterations_requests_share_script_calls(redis, server):
+    await asyncio.gather(*(visit(AsyncRedisLock(redis, f"n{n}")) for n in range(320)))
+    assert server.calls("evalsha") < 64
+    assert server.calls("wait") == 0  # no replica, so nothing to wait for
+
+
+async def test_short_lived_clients_leak_no_sockets(server):
+    await visit(AsyncRedisLock(server.client(), "name"))
+    descriptors = len(os.listdir("/dev/fd"))
+    for _ in range(1000):
+        async with server.client() as client:
+            await visit(AsyncRedisLock(client, "name"))
+        assert len(os.listdir("/dev/fd")) < descriptors + 16
+    await until(lambda: connections(server) == 0)
+    assert _session._sessions[asyncio.get_running_loop()] == {}
+    assert _holds._holds[asyncio.current_task()] == {}
+
+
+async def test_a_program_ends_with_no_warning_and_no_lock(server):
+    pipe = asyncio.subprocess.PIPE
+    async with Worker(jobs.end_abruptly, server.url, flags=["-X", "dev"], stderr=pipe) as worker:
+        assert await worker.process.communicate() == (b"2\n", b"")
+    assert server.keys() == []
