@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from aiolock._redis.protocol import SCRIPT
+
+from .machine import Protocol
+from .script import Script
+
+SETTINGS = settings(
+    max_examples=int(os.environ.get("AIOLOCK_MODEL_EXAMPLES", 120)),
+    stateful_step_count=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+
+MUTATIONS = {
+    "a free name is not checked for": (", 'NX'", ""),
+    "the limit is off by one": ("> t.limit", "> t.limit + 1"),
+    "the stamp does not rise": ("q.stamp + 1", "q.stamp"),
+}
+
+
+def test_the_script_does_what_the_model_does(server):
+    with Script(server) as script:
+        run_state_machine_as_test(lambda: Protocol(script), settings=SETTINGS)
+
+
+@pytest.mark.parametrize(("right", "wrong"), MUTATIONS.values(), ids=MUTATIONS)
+def test_a_broken_script_is_caught(server, right, wrong):
+    assert right in SCRIPT.decode(), "the script has changed, so this mutation must too"
+    unshrunk = settings(SETTINGS, phases=[Phase.generate])
+    with Script(server, SCRIPT.decode().replace(right, wrong)) as script:
+        with pytest.raises(AssertionError):
+            run_state_machine_as_test(lambda: Protocol(script), settings=unshrunk)
