@@ -1,0 +1,102 @@
+"""One run on one topology. The seed fixes the faults and the workers' choices, not their timing."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+from time import monotonic
+
+from aiolock import LockUnavailableError
+from tests.support.servers import wait_for
+
+from .checker import LONGEST_TTL
+from .clients import connect
+from .history import History, Journal
+from .seats import NETWORK_FAULTS, PROCESS_FAULTS, Seat
+from .topologies import TOPOLOGIES
+from .workload import names
+
+_AFTERMATH = 0.3  # counts as part of a fault: the longest pause between attempts to reconnect
+_CALM = 0.9
+_WIND_DOWN = 15  # for the last attempts, whose waits and holds are far shorter
+
+
+async def run(name, folder, *, seed, seconds, workers=4, faults=True, report=lambda kind: None):
+    """Contend for about `seconds`, and return the history, which is also left in `folder`."""
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(Journal(folder))
+        topology = stack.enter_context(TOPOLOGIES[name]())
+        seats = [stack.enter_context(Seat(n, topology, proxied=n < 2)) for n in range(workers)]
+        async with asyncio.TaskGroup() as tasks:
+            for seat in seats:
+                tasks.create_task(seat.keep_filled(folder, seed))
+            for seat in seats:
+                await seat.started.wait()
+            audits = [tasks.create_task(_audit(name, view, journal)) for view in topology.views()]
+
+            journal.write("start", names(name), list(range(workers)))
+            end = monotonic() + seconds
+            rounds = _rounds(topology, seats, random.Random(seed))
+            await asyncio.sleep(_CALM if faults else seconds)
+            while monotonic() < end:
+                await _inject(next(rounds), topology, journal, report)
+                await asyncio.sleep(_CALM)
+            journal.write("end")
+
+            async with asyncio.timeout(_WIND_DOWN):
+                await asyncio.gather(*(seat.stop() for seat in seats))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.to_thread(wait_for, lambda: not topology.keys(), LONGEST_TTL + 0.25)
+            journal.write("residue", [key.decode() for key in topology.keys()])
+            for audit in audits:
+                audit.cancel()
+            for seat in seats:
+                seat.worker.tell()
+    return History.load(folder)
+
+
+def _rounds(topology, seats, rng):
+    """Lists of faults to inject together: one of the servers' at most, and one of a worker's."""
+
+    def deck(faults):
+        while True:
+            yield from rng.sample(faults, len(faults))
+
+    def bound(fault, *target):
+        return fault, (*target, random.Random(rng.random()))
+
+    def on_a_worker():
+        fault = next(personal)
+        proxied = [seat for seat in seats if seat.proxies]
+        return bound(fault, rng.choice(proxied if fault in NETWORK_FAULTS else seats))
+
+    personal = deck(PROCESS_FAULTS + NETWORK_FAULTS)
+    minor = deck([topology.flush_scripts, topology.kill_subscribers, topology.kill_connections])
+    for major in itertools.chain(topology.faults, deck(topology.faults)):
+        yield [bound(major), on_a_worker()] if rng.random() < 0.5 else [bound(major)]
+        yield [on_a_worker()]
+        yield [bound(next(minor)), on_a_worker()]
+
+
+async def _inject(faults, topology, journal, report):
+    start = monotonic()
+    await asyncio.gather(*(asyncio.to_thread(fault, *arguments) for fault, arguments in faults))
+    await asyncio.to_thread(topology.settle)
+    await asyncio.sleep(_AFTERMATH)
+    for fault, _ in faults:
+        journal.write("fault", start, fault.__name__)
+        report(fault.__name__)
+
+
+async def _audit(topology, view, journal):
+    """Note whose tickets Redis has, for the checker to compare with who still wants one."""
+    store = connect(*view, routes={})
+    while True:
+        for name in names(topology):
+            asked = monotonic()
+            with contextlib.suppress(LockUnavailableError):
+                lock = await store.inspect(name)
+                for ticket in (*lock.holders, *lock.waiters):
+                    if ticket.label and not ticket.ending:
+                        journal.write("sighting", asked, name, ticket.label, ticket.pid)
+        await asyncio.sleep(0.1)
