@@ -10,7 +10,9 @@ from collections import defaultdict, namedtuple
 Violation = namedtuple("Violation", "kind at detail")
 
 LONGEST_TTL = 2.0
-STALL = LONGEST_TTL + 1.5  # seconds of calm without an entry: a dead holder's ttl, and to spare
+STALL = (
+    LONGEST_TTL + 1.5
+)  # seconds of calm with no entry or exit: a dead holder's ttl, and to spare
 WITHDRAWAL = 0.6  # seconds of calm for a ticket to go once its attempt is over
 
 
@@ -60,14 +62,14 @@ def orphans(history):
 def stalls(history):
     entries = defaultdict(list)
     for hold in history.holds:
-        if history.start < hold.start < history.end:
-            entries[hold.name].append(hold.start)
-            entries[hold.worker].append(hold.start)
+        moments = [at for at in (hold.start, hold.left) if history.start < at < history.end]
+        entries[hold.name] += moments
+        entries[hold.worker] += moments
     for subject in (*history.names, *history.workers):
         times = [history.start, *sorted(entries[subject]), history.end]
         for start, end in itertools.pairwise(times):
             if end - start > STALL and _calm(history, start, end) > STALL:
-                yield Violation("stall", start, f"no entry for {subject!r} in {end - start:.1f} s")
+                yield Violation("stall", start, f"{subject!r} stood still for {end - start:.1f} s")
 
 
 def creations(history):

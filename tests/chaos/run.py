@@ -36,7 +36,7 @@ async def run(name, folder, *, seed, seconds, workers=4, faults=True, report=lam
 
             journal.write("start", names(name), list(range(workers)))
             end = monotonic() + seconds
-            rounds = _rounds(topology, seats, random.Random(seed))
+            rounds = _rounds(topology, seats, random.Random(f"{seed} {name}"))
             await asyncio.sleep(_CALM if faults else seconds)
             while monotonic() < end:
                 await _inject(next(rounds), topology, journal, report)

@@ -21,11 +21,12 @@ from .history import Journal
 TASKS = 6
 MUTEXES = ["lock:a", "lock:{b}", "lock:c{"]
 SHARED, PERMITS, SCHEDULED, LEADER = "lock:shared", "lock:permits", "lock:job", "lock:leader"
+LASTING = ["lock:long1", "lock:long2"]  # nearly always held, so every fault meets a renewal
 MIN_HOLD = 0.021
 
 
 def names(topology):
-    return [*MUTEXES, SHARED, SCHEDULED, LEADER] + [PERMITS] * (topology != "quorum")
+    return [*MUTEXES, *LASTING, SHARED, SCHEDULED, LEADER] + [PERMITS] * (topology != "quorum")
 
 
 async def work(topology, ports, routes, folder, worker, seed):
@@ -44,7 +45,8 @@ async def work(topology, ports, routes, folder, worker, seed):
         await cue()
         async with asyncio.TaskGroup() as tasks:
             for _ in range(TASKS):
-                tasks.create_task(workload.contend())
+                tasks.create_task(workload.contend(workload.brief_jobs))
+            tasks.create_task(workload.contend({workload.lasting: 1}))
             await cue()
             workload.stopping = True
         await cue()
@@ -57,17 +59,18 @@ class Workload:
         self.worker, self.rng = worker, rng
         self.stopping = False
         self._numbers = itertools.count()
-        self._jobs = {
+        self.brief_jobs = {
             self.lock: 8, self.by_hand: 2, self.read: 5, self.write: 1, self.multi: 2,
             self.nested: 1, self.scheduled: 1, self.hanging: 0.2, self.handed_over: 1,
             self.leader: 0.5, self.flight: 0.5,
             self.permit: 0 if isinstance(store, aiolock.QuorumStore) else 5,
         }  # fmt: skip
 
-    async def contend(self):
+    async def contend(self, jobs):
+        """`jobs` maps each to how often it is chosen."""
         rng = self.rng
         while not self.stopping:
-            [job] = rng.choices(list(self._jobs), self._jobs.values())
+            [job] = rng.choices(list(jobs), jobs.values())
             label = f"{job.__name__} {os.getpid()} {next(self._numbers)}"
             wait = rng.choice([0, 0.002, 0.02, 0.1, 0.3, 0.3, 3])
             task = asyncio.create_task(
@@ -94,6 +97,11 @@ class Workload:
         name = self.rng.choice([*MUTEXES, *MUTEXES, SHARED])
         async with aiolock.AsyncRedisLock(self.store, name, **options) as lease:
             await self.use(lease)
+
+    async def lasting(self, wait, **options):
+        lock = aiolock.AsyncRedisLock(self.store, self.rng.choice(LASTING), wait=1, **options)
+        async with lock as lease:
+            await self.use(lease, seconds=self.rng.uniform(0.2, 1.2 * LONGEST_TTL))
 
     async def by_hand(self, **options):
         lock = aiolock.AsyncRedisLock(self.store, self.rng.choice(MUTEXES), renew=False, **options)
@@ -197,11 +205,11 @@ class Workload:
     async def use(self, lease, seconds=None, **terms):
         """Mostly for an instant, and now and then for long enough to need renewing."""
         if seconds is None:
-            [seconds] = self.rng.choices([0, 0.002, 1.2], [1500, 500, 1])
+            [seconds] = self.rng.choices([0, 0.002, 1.2], [7000, 1000, 1])
         until = monotonic() + seconds
         with self.holding(lease, **terms) as note_validity:
             await asyncio.sleep(min(seconds, 0.02))
-            while monotonic() < until and note_validity():
+            while monotonic() < until and not self.stopping and note_validity():
                 await asyncio.sleep(0.02)
             if not lease.valid:
                 for _ in range(20):  # in steps, so that a freeze cannot use them all up
