@@ -10,7 +10,7 @@ from .machine import Protocol
 from .script import Script
 
 SETTINGS = settings(
-    max_examples=int(os.environ.get("AIOLOCK_MODEL_EXAMPLES", 120)),
+    max_examples=int(os.environ.get("AIOLOCK_MODEL_EXAMPLES", 200)),
     stateful_step_count=40,
     derandomize=True,
     database=None,
