@@ -107,8 +107,8 @@ class Lease:
 
     async def release(self) -> None:
         """Give the lock up, from any task. A second call, or one after a loss, is harmless."""
-        home = self._tickets[0].session.loop
-        if home is not asyncio.get_running_loop() and home.is_running() and not self._released:
+        session = self._tickets[0].session
+        if (home := session.loop) is not asyncio.get_running_loop() and not session.closed:
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.release(), home))
         else:
             await leave(self._let_go(), patient=True)

@@ -35,7 +35,7 @@ class Holder(Protocol):
 
 class Ticket:
     __slots__ = (
-        "_again", "_confirmed", "_due", "_early_deadline", "_ends", "_in_doubt", "_verb", "asking",
+        "_again", "_confirmed", "_due", "_early_deadline", "_ends", "_in_doubt", "_resent", "_verb", "asking",
         "backoff", "busy", "changed", "claim", "deadline", "error", "fence", "granted", "holders",
         "id", "key", "loss", "name", "place", "queue", "session", "slot", "state", "terms",
         "valid_until",
@@ -71,7 +71,8 @@ class Ticket:
         self.busy: Busy | None = None
         self.holders: list[Callable[[], Holder | None]] = []  # weak references to its leases
         self._verb = verb
-        self._in_doubt = False  # a request went unanswered, so it may have run or may yet
+        self._in_doubt = False  # an acquire went unanswered, so it may have run or may yet
+        self._resent = False  # a release went unanswered
         self._again = False  # something happened that the request in flight cannot know of
         self.asking = True
         session.tickets[self.id] = self
@@ -171,9 +172,10 @@ class Ticket:
             self.ask()
 
     def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
-        self._in_doubt |= in_doubt
         if verb in LEAVING_VERBS:
+            self._resent |= in_doubt
             return self._leaving_verb() if self.state is LEAVING else None
+        self._in_doubt |= in_doubt and verb not in (RENEW, CHECK)
         if self.state is WAITING or self.state is HELD:
             return self._asking_verb()
         if self.state is LEAVING and not (self._in_doubt or self._confirmed):
@@ -274,10 +276,11 @@ class Ticket:
             return
         if isinstance(reply, Exception):
             self.error = self.error or reply
+            self._resent = True
             if self._in_doubt or self._confirmed:
                 return self._set_alarm(monotonic() + 5 * _RETRY)
-        elif isinstance(reply, Lost) and self.granted and not (self._in_doubt or self.loss):
-            self.loss = reply.reason  # in doubt, our own first release may have removed it
+        elif isinstance(reply, Lost) and self.granted and not (self._resent or self.loss):
+            self.loss = reply.reason  # had it been resent, the first copy could be the cause
             self.session.warn_lost(self, 0)
         self.finish()
 

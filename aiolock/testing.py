@@ -1,9 +1,11 @@
 """A store for tests that needs no server. Needs the `testing` extra."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from time import monotonic
+from typing import Any
 
 from fakeredis import FakeAsyncRedis, FakeServer
 from redis import exceptions
@@ -38,16 +40,11 @@ class FakeStore(RedisStore):
             backoff=Backoff(0.001, 0.02),
         )
 
-    @asynccontextmanager
-    async def held_elsewhere(self, name: Name) -> AsyncIterator[None]:
-        """Have another process hold `name` for the length of the block."""
+    def held_elsewhere(self, name: Name) -> "_Elsewhere":
+        """Have another process hold `name` for a block: `async with`, or `with` in a sync test."""
         client = FakeAsyncRedis(server=self._server)
         other = RedisStore(client, prefix=self._prefix, replicas=0, notify=False)
-        lease = await AsyncRedisLock(other, name, label="held elsewhere").acquire()
-        try:
-            yield
-        finally:
-            await lease.release()
+        return _Elsewhere(AsyncRedisLock(other, name, ttl=86400, label="held elsewhere"))
 
     async def lose(self, name: Name) -> None:
         """Take `name` from its holders, and return once they know. Raises if there are none."""
@@ -76,6 +73,28 @@ class FakeStore(RedisStore):
 
     def _connect(self, host: Host) -> Link:
         return _FakeChannel(host, self)
+
+
+class _Elsewhere:
+    def __init__(self, lock: AsyncRedisLock) -> None:
+        self._lock = lock
+
+    async def __aenter__(self) -> None:
+        self._lease = await self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._lease.release()
+
+    def __enter__(self) -> None:
+        self._run(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        self._run(self.__aexit__())
+
+    @staticmethod
+    def _run(step: Coroutine[Any, Any, None]) -> None:
+        with ThreadPoolExecutor(1) as thread:  # this one may have a loop already
+            thread.submit(asyncio.run, step).result()
 
 
 class _FakeChannel(Channel):

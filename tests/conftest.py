@@ -2,9 +2,10 @@ import asyncio
 import gc
 
 import pytest
+import trustme
 
 from tests.support.proxy import Proxy
-from tests.support.servers import Cluster, Server
+from tests.support.servers import HOST, Cluster, Server
 
 
 @pytest.fixture
@@ -46,3 +47,14 @@ async def no_errors_in_callbacks():
     yield
     gc.collect(1)
     assert not errors
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server with TLS on its second port, and the file of its authority."""
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem)
+    config = [f"tls-cert-file {pem}", f"tls-key-file {pem}", "tls-auth-clients no"]
+    with Server("tls-port {port2}", *config) as server:
+        yield server, str(ca)

@@ -100,7 +100,9 @@ class QuorumLink:
 
     def trouble(self, key: bytes) -> Exception | None:
         errors = [error for server in self._servers if (error := server.trouble(key))]
-        return errors[0] if len(self._servers) - len(errors) < self._majority else None
+        if len(self._servers) - len(errors) >= self._majority:
+            return None
+        return exceptions.ConnectionError(f"no majority of the quorum: {errors[0]}")
 
     def beat(self) -> None:
         for server in self._servers:
@@ -225,8 +227,9 @@ class QuorumLink:
             call.reply.cancel()
 
     def _no_majority(self) -> Exception:
-        cause = self.trouble(b"") or "a server that lost its data has no vote for max_ttl"
-        return exceptions.ConnectionError(f"no majority of the quorum ({cause})")
+        return self.trouble(b"") or exceptions.ConnectionError(
+            "no majority of the quorum: a server that lost its data has no vote for max_ttl"
+        )
 
 
 def _deliver(sender: Sender, verb: bytes, sent: float, decision: asyncio.Task[Reply]) -> None:

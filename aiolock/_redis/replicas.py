@@ -14,6 +14,7 @@ from .wire import Wire
 _ACK_MILLISECONDS = 500
 _MOURNING = 3.0  # seconds without a replica before a primary that nobody vouches for is trusted
 _MAX_LAG = 2  # seconds; a replica reports every second
+_FIRST_WRITES = 2**16  # bytes; past them, a replica at offset 0 is loading and not just new
 
 _INFO = pack(("INFO", "replication"))
 _COUNT = pack(("WAIT", 0, 0))  # returns at once, and misses replicas that are a write behind
@@ -87,8 +88,11 @@ class Replicas:
 
 
 def _online(info: bytes) -> int:
-    lags = re.findall(rb"state=online,offset=\d+,lag=(\d+)", info)
-    return sum(int(lag) <= _MAX_LAG for lag in lags)
+    """The replicas that can acknowledge: not silent, and not still loading their first copy."""
+    written = re.search(rb"master_repl_offset:(\d+)", info)
+    barely_used = not written or int(written[1]) < _FIRST_WRITES
+    replicas = re.findall(rb"state=online,offset=(\d+),lag=(\d+)", info)
+    return sum(int(lag) <= _MAX_LAG and (int(got) > 0 or barely_used) for got, lag in replicas)
 
 
 def _refused(error: Exception) -> bool:

@@ -140,11 +140,18 @@ class Shard:
         return await Wire.open(partial(self._cluster.connection, self.endpoint))
 
     async def vouch(self, wire: Wire) -> int:
-        # A node lists a replica until a majority of primaries has declared it failed. So one that
+        # A replica counts until a majority of primaries has declared it failed. So a primary that
         # is cut off, and may be being replaced, goes on expecting it.
         myself = await wire.call("CLUSTER", "MYID")
         ranges = await wire.call("CLUSTER", "SLOTS")
-        return max((len(nodes) - 1 for _, _, *nodes in ranges if nodes[0][2] == myself), default=0)
+        in_service = {node[2] for _, _, *nodes in ranges for node in nodes}
+        expected = 0
+        for line in (await wire.call("CLUSTER", "NODES")).splitlines():
+            node, _, flags, primary, _, _, _, link, *_ = line.split()
+            if primary == myself and b"fail" not in flags.split(b","):
+                # One that is reachable but not in service is still making its first copy.
+                expected += node in in_service or link != b"connected" or b"fail?" in flags
+        return expected
 
 
 Servers = Standalone | Monitored | ClusterMap

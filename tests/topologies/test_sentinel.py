@@ -1,0 +1,70 @@
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from aiolock import AsyncRedisLock, LockError, LockUnavailableError
+from tests.support.servers import Monitored
+from tests.support.waiting import line_up, overlaps, until, visit
+
+
+@pytest.fixture(params=[1, 2])
+def group(request):
+    with Monitored(request.param) as group:
+        yield group
+
+
+@pytest.mark.parametrize("how", ["kill", "switchover"])
+async def test_a_holder_and_its_queue_survive_a_failover(group, how):
+    order, old = [], group.primary
+    async with AsyncRedisLock(group.client(), "name") as lease:
+        visits = (visit(AsyncRedisLock(group.client(), "name"), order, n) for n in range(3))
+        tasks = await line_up(group.client(), "name", visits)
+        old.kill() if how == "kill" else group.switch_over()
+        await until(lambda: group.primary is not old)
+        await visit(AsyncRedisLock(group.client(), "another"))
+        assert await AsyncRedisLock(group.client(), "name").try_acquire(1) is None
+        assert lease.valid
+        assert not order
+    assert min(await asyncio.wait_for(asyncio.gather(*tasks), 20)) > lease.fence
+    assert order == [0, 1, 2]
+
+
+async def test_no_name_is_held_twice_during_a_switchover(group):
+    """The old primary goes on answering, to old clients and to new ones."""
+    spans, old, end = [], group.primary, float("inf")
+
+    async def contend(client):
+        while time.monotonic() < end:
+            with contextlib.suppress(LockError):
+                async with AsyncRedisLock(client or group.client(), "name", wait=1) as lease:
+                    start = time.monotonic()
+                    await asyncio.sleep(0.02)
+                    spans.append((start, time.monotonic(), lease.fence))
+
+    clients = [group.client(), group.client(), None, None]
+    tasks = [asyncio.create_task(contend(client)) for client in clients]
+    await until(lambda: len(spans) > 5)
+    group.switch_over()
+    await until(lambda: group.primary is not old)
+    before = len(spans)
+    await until(lambda: len(spans) > before + 50)
+    end = 0
+    await asyncio.gather(*tasks)
+    assert not overlaps(spans)
+    fences = [fence for _, _, fence in sorted(spans)]
+    assert fences == sorted(set(fences))
+
+
+async def test_a_lost_replica_is_given_up_only_on_sentinels_word(group, caplog):
+    lock = AsyncRedisLock(group.client(), "name", wait=5)
+    async with AsyncRedisLock(lock._store, "keeps the session"):
+        with contextlib.ExitStack() as frozen:
+            for sentinel in group.sentinels:
+                frozen.enter_context(sentinel.frozen())
+            group.servers[1].kill()
+            with pytest.raises(LockUnavailableError):
+                await visit(lock)
+        await (await lock.acquire(wait=20)).release()
+    assert "locks go on without" in caplog.text
