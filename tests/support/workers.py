@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -69,6 +70,13 @@ async def cue():
     await asyncio.to_thread(sys.stdin.readline)
 
 
+def run(coroutine):
+    """On uvloop, if AIOLOCK_UVLOOP is set."""
+    return importlib.import_module("uvloop" if os.getenv("AIOLOCK_UVLOOP") else "asyncio").run(
+        coroutine
+    )
+
+
 if __name__ == "__main__":
     module, job, arguments = sys.argv[1:]
-    say(asyncio.run(getattr(importlib.import_module(module), job)(*json.loads(arguments))))
+    say(run(getattr(importlib.import_module(module), job)(*json.loads(arguments))))

@@ -1,0 +1,53 @@
+# Every target sets up what it needs. ARGS goes to its program: make bench ARGS="--local"
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-oldest test-package lint chaos bench redis-server
+
+demo: $(VENV)/.base redis-server
+	@$(BIN)/python -m benchmarks.demo
+
+test: $(VENV)/.dev redis-server
+	$(BIN)/pytest -n 4 $(ARGS)
+
+# The same tests on the oldest supported dependencies, less the benchmark's peers.
+test-oldest: redis-server
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/pip install -q 'pip>=25.1'
+	$(VENV)-oldest/bin/pip install -q -e . --group test redis==5.3.0 hiredis==3.2.0
+	$(VENV)-oldest/bin/pytest -n 4 --ignore tests/apps/test_benchmarks.py $(ARGS)
+
+test-package: $(VENV)/.dev redis-server
+	$(BIN)/pytest -m package $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict aiolock
+
+chaos: $(VENV)/.dev redis-server
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(VENV)/.dev redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml
+	@echo "Setting up $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install -q 'pip>=25.1'
+	@$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install -q --group dev
+	@touch $@
+
+redis-server:
+	@command -v "$${AIOLOCK_REDIS_SERVER:-redis-server}" >/dev/null || { \
+	  echo "redis-server is missing, so it will be installed."; \
+	  if command -v apt-get >/dev/null; then \
+	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	    $$sudo apt-get update -qq && $$sudo apt-get install -y -qq redis-server; \
+	  elif command -v brew >/dev/null; then brew install redis; \
+	  else echo "Found neither apt-get nor brew. Install Redis 7 or later."; exit 1; fi; }

@@ -1,0 +1,1 @@
+"""aiolock beside its peers. See docs/benchmarks.md."""
