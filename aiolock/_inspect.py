@@ -134,8 +134,8 @@ def _tickets(report: Call) -> list[tuple[bytes, TicketInfo]]:
     now, _, *records = report.fields
     tickets = []
     for record in records:
-        ticket_id, state, *numbers, host, label = record.split(b" ", 10)
-        stamp, expiry, _, _, weight, limit, pid = map(int, numbers)
+        ticket_id, state, *numbers, host, label = record.split(b" ", 11)
+        fence, since, expiry, _, _, weight, limit, pid = map(int, numbers)
         mode: Mode = "permit" if limit < WHOLE else "read" if weight < WHOLE else "exclusive"
         info = TicketInfo(
             host=host.decode(errors="replace"),
@@ -144,9 +144,9 @@ def _tickets(report: Call) -> list[tuple[bytes, TicketInfo]]:
             mode=mode,
             weight=weight if mode == "permit" else None,
             limit=limit if mode == "permit" else None,
-            age=max(now - stamp // 1000, 0) / 1000,
+            age=max(now - since // 1000, 0) / 1000,
             remaining=(expiry - now) / 1000,
-            fence=stamp if state in (b"holding", b"ending") else None,
+            fence=fence if state in (b"holding", b"ending") else None,
             ending=state == b"ending",
         )
         if expiry > now:

@@ -23,6 +23,10 @@ class Line:
         self._blocker = 0
         self.slot = 0
 
+    @property
+    def first(self) -> "Ticket":
+        return next(iter(self._waiters))
+
     def heard(self, ticket: "Ticket", reply: Waiting) -> None:
         """Redis says that `ticket` still waits."""
         self._waiters[ticket] = None
@@ -46,6 +50,11 @@ class Line:
             if ticket.claim.weight < ticket.claim.limit:  # others may have been let in with it
                 self.poll(2)
 
+    def nudge(self) -> None:
+        """A ticket of this process has left, so it may be the turn of the next."""
+        if not self.first.session.link.listen(self.first.key):  # no push will say so
+            self.poll()
+
     def poll(self, count: int = 1) -> None:
         """Ask about the first `count` waiters that are not asking already."""
         for ticket in self._waiters:
@@ -56,7 +65,7 @@ class Line:
                     return
 
     def tick(self, now: float) -> None:
-        first = next(iter(self._waiters))
+        first = self.first
         if not first.asking:
             first.ask()
         self._attempt += 1

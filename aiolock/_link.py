@@ -17,19 +17,23 @@ RENEW = b"renew"
 CHECK = b"check"
 RELEASE = b"release"
 BURY = b"bury"
-REST = b"rest"
+REST = b"rest release"
+REST_BURY = b"rest bury"
 REVOKE = b"revoke"
 REVOKE_NOW = b"revoke now"
 PEEK = b"peek"
 INSPECT = b"inspect"
 VOTE = b"vote "  # + a fence to remember
 
-LEAVING_VERBS = frozenset({RELEASE, BURY, REST})
+# Each verb that leaves, and its form for a ticket whose acquire may yet arrive.
+BURYING = {RELEASE: BURY, BURY: BURY, REST: REST_BURY, REST_BURY: REST_BURY}
+HAUNT = 300.0  # seconds to keep withdrawing an acquire that a stalled server may yet run
 
 
 @dataclass(slots=True)
 class Waiting:
-    place: int  # tells this stay in the queue from an earlier one of the same ticket
+    place: int  # the fence that it will have. A ticket that must queue again gets a new one
+    ahead: int  # the place just before it, or 0 if unknown
     retry: float  # seconds until the blocker expires
     blocker: int  # its fence, which changes when the queue moves
 

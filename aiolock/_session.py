@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from . import _telemetry
 from ._errors import LossReason
 from ._link import BEAT, Host, Link, T
 from ._options import encode
@@ -58,10 +59,10 @@ class Session:
         return task
 
     def pushed(self, message: bytes) -> None:
-        ticket_id, *grant = message.split()
+        ticket_id, _, place = message.partition(b" ")
         if ticket := self.tickets.get(ticket_id):
-            if grant:
-                ticket.pushed(int(grant[0]), int(grant[1]))
+            if place:
+                ticket.pushed(int(place))
             else:
                 ticket.ask()
 
@@ -83,7 +84,9 @@ class Session:
             cause = self._blame(ticket, late)
             log.warning("lock %r was renewed %.2f s late: %s", ticket.name, late, cause)
 
-    def warn_lost(self, ticket: "Ticket", late: float) -> None:
+    def report_loss(self, ticket: "Ticket", late: float) -> None:
+        if _telemetry.observer and ticket.loss:
+            _telemetry.observer.lost(ticket.claim.label, ticket.loss)
         cause = f": {self._blame(ticket, late)}" if ticket.loss is LossReason.EXPIRED else ""
         log.warning("lock %r was lost (%s)%s", ticket.name, ticket.loss, cause)
 

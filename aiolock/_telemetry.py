@@ -19,5 +19,7 @@ class Observer(Protocol):
     ) -> Callable[[LossReason | None], None]:
         """A hold begins. The result is called once when it ends."""
 
+    def lost(self, label: str | None, reason: LossReason) -> None: ...
+
 
 observer: Observer | None = None

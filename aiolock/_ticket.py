@@ -14,9 +14,9 @@ from typing import Protocol
 from ._backoff import Backoff
 from ._errors import LossReason
 from ._line import Line
-from ._link import BURY, CHECK, LEAVING_VERBS, RELEASE, RENEW, REST, Busy, Lost, Reply, Waiting
+from ._link import BURYING, CHECK, HAUNT, RELEASE, RENEW, REST, Busy, Lost, Reply, Waiting
 from ._names import Address
-from ._options import Claim
+from ._options import WHOLE, Claim
 from ._session import Session
 from ._telemetry import log
 
@@ -26,7 +26,6 @@ WAITING, HELD, LOST, LEAVING, GONE = State
 _OVERTIME = 2.0  # past a deadline, for a reply that is only queued behind others
 _RETRY = 0.05
 _CLEAN_UP = 1.0  # for a block whose lease was cut short
-_HAUNT = 300.0  # how long to keep withdrawing an acquire that a stalled server may yet run
 
 
 class Holder(Protocol):
@@ -35,10 +34,10 @@ class Holder(Protocol):
 
 class Ticket:
     __slots__ = (
-        "_again", "_confirmed", "_due", "_early_deadline", "_ends", "_in_doubt", "_resent", "_verb", "asking",
-        "backoff", "busy", "changed", "claim", "deadline", "error", "fence", "granted", "holders",
-        "id", "key", "loss", "name", "place", "queue", "session", "slot", "state", "terms",
-        "valid_until",
+        "_again", "_confirmed", "_due", "_early_deadline", "_ends", "_follower", "_in_doubt",
+        "_resent", "_verb", "ahead", "asking", "backoff", "busy", "changed", "claim", "deadline",
+        "error", "fence", "granted", "holders", "id", "key", "loss", "name", "place", "queue",
+        "session", "slot", "state", "terms", "valid_until",
     )  # fmt: skip
 
     def __init__(
@@ -63,13 +62,14 @@ class Ticket:
         self.changed: asyncio.Future[None] = session.loop.create_future()
         self.deadline = answer_by  # when to stop waiting for `changed`
         self._early_deadline = deadline  # which it becomes once Redis has queued the ticket
-        self.place = self.fence = self.slot = 0
+        self.place = self.ahead = self.fence = self.slot = 0
         self.valid_until = self._confirmed = 0.0
         self._due = self._ends = math.inf  # the next renewal; max_hold, or when to give up
         self.loss: LossReason | None = None
         self.error: Exception | None = None
         self.busy: Busy | None = None
         self.holders: list[Callable[[], Holder | None]] = []  # weak references to its leases
+        self._follower: Ticket | None = None
         self._verb = verb
         self._in_doubt = False  # an acquire went unanswered, so it may have run or may yet
         self._resent = False  # a release went unanswered
@@ -93,17 +93,32 @@ class Ticket:
             return
         if state is WAITING:
             self._leave_line()
+        sound = now < self.valid_until and not (withdraw or self._in_doubt)
         self.state = LEAVING
         self.valid_until = 0
         self._verb = REST if self.claim.min_hold and not withdraw else RELEASE
-        self._ends = now + (max(self.claim.ttl, _HAUNT) if state is WAITING else self.claim.ttl)
+        self._ends = now + self.claim.ttl + (HAUNT if state is WAITING or self._in_doubt else 0)
         self._due = math.inf
         self.deadline = now + patience
         self.changed = self.session.loop.create_future()
         self.session.link.submit(self, self._leaving_verb())
         self.session.watchdog.wake(self, self.deadline if patience else now + _RETRY)
-        if self.key in self.session.lines and not self.session.link.listen(self.key):
-            self.session.lines[self.key].poll()  # no push will tell our own next waiter
+        line = self.session.lines.get(self.key)
+        if line and not (sound and self._hand_over(line.first)):
+            line.nudge()
+
+    def _hand_over(self, waiter: "Ticket") -> bool:
+        """Let in a waiter of this process that is directly behind, with no round trip.
+
+        Until our release arrives and admits it, our own hold keeps everyone else out. So its lease
+        begins as no longer than ours.
+        """
+        if waiter.ahead != self.fence or self.claim.weight < WHOLE or self.claim.min_hold:
+            return False
+        confirmed = min(waiter._confirmed, self._confirmed + self.claim.ttl - waiter.claim.ttl)
+        if not self.session.link.trouble(self.key) and waiter._enter_unasked(confirmed):
+            self._follower = waiter
+        return self._follower is not None
 
     def finish(self) -> None:
         """Forget the ticket here, whatever Redis has."""
@@ -111,6 +126,7 @@ class Ticket:
             self._leave_line()
         self.state = GONE
         self.valid_until = 0
+        self._follower = None
         self.session.watchdog.forget(self)
         self.session.tickets.pop(self.id, None)
         self._notify()
@@ -160,7 +176,7 @@ class Ticket:
             self.session.link.submit(self, self._asking_verb())
 
     def answer(self, verb: bytes, reply: Reply, sent: float) -> None:
-        if verb in LEAVING_VERBS:
+        if verb in BURYING:
             return self._left(reply)
         self.asking = False
         if self.state is WAITING:
@@ -172,7 +188,7 @@ class Ticket:
             self.ask()
 
     def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
-        if verb in LEAVING_VERBS:
+        if verb in BURYING:
             self._resent |= in_doubt
             return self._leaving_verb() if self.state is LEAVING else None
         self._in_doubt |= in_doubt and verb not in (RENEW, CHECK)
@@ -182,15 +198,11 @@ class Ticket:
             self.finish()  # Redis never saw it, so there is nothing to withdraw
         return None
 
-    def pushed(self, place: int, fence: int) -> None:
+    def pushed(self, place: int) -> None:
         """A grant was published for the ticket's stay at `place`."""
-        if self.state is not WAITING:
-            return
-        claim = self.claim
-        fresh = place == self.place and monotonic() < self._confirmed + claim.ttl / 2
-        if fresh and claim.renew and not claim.min_hold and not self.session.link.replicated:
-            self._enter(fence, self._confirmed, by_poll=False)
-        else:
+        if self.state is WAITING and not (
+            place == self.place and self._enter_unasked(self._confirmed)
+        ):
             self.ask()
 
     def answered_holding(self, reply: Reply, sent: float, *, renewed: bool) -> None:
@@ -202,9 +214,8 @@ class Ticket:
             self._set_alarm(now + _RETRY)
         elif isinstance(reply, Lost):
             self.lose(reply.reason)
-        elif isinstance(reply, Waiting):  # a poll that crossed the pushed grant
-            if reply.place != self.place:
-                self.lose(LossReason.REMOVED)
+        elif isinstance(reply, Waiting) and reply.place == self.place:
+            self._set_alarm(now + _RETRY)  # the request overtook the grant
         elif reply not in (0, self.fence):
             self.lose(LossReason.REMOVED)
         elif renewed and sent > self._confirmed:
@@ -219,7 +230,7 @@ class Ticket:
         self.state = LOST
         self.valid_until = 0
         if self.holders:
-            self.session.warn_lost(self, monotonic() - self._due)
+            self.session.report_loss(self, monotonic() - self._due)
         self._ends = monotonic() + self.claim.ttl
         self._set_alarm(monotonic() + self.grace() if reason is LossReason.MAX_HOLD else self._ends)
         for holder in self.holders:
@@ -235,7 +246,8 @@ class Ticket:
             self.asking = True  # so that the line polls someone else
             self.session.lines[self.key].heard(self, reply)
             self.asking = False
-            self.place = reply.place
+            if reply.place != self.place:
+                self.place, self.ahead = reply.place, reply.ahead
             self.deadline = self._early_deadline
             self._confirm(sent)
         else:
@@ -247,6 +259,14 @@ class Ticket:
                 self.leave(withdraw=True)
             else:
                 self.finish()
+
+    def _enter_unasked(self, confirmed: float) -> bool:
+        """Enter on a lease that runs from `confirmed`, unless it takes a write of our own."""
+        claim = self.claim
+        fresh = monotonic() < confirmed + claim.ttl / 2
+        if fresh and claim.renew and not claim.min_hold and not self.session.link.replicated:
+            self._enter(self.place, confirmed, by_poll=False)
+        return self.state is HELD
 
     def _enter(self, fence: int, sent: float, *, by_poll: bool) -> None:
         if self.place:
@@ -274,6 +294,8 @@ class Ticket:
     def _left(self, reply: Reply) -> None:
         if self.state is not LEAVING:
             return
+        if self._follower and not isinstance(reply, int):
+            self._follower.ask()  # it entered on the strength of this hold
         if isinstance(reply, Exception):
             self.error = self.error or reply
             self._resent = True
@@ -281,7 +303,7 @@ class Ticket:
                 return self._set_alarm(monotonic() + 5 * _RETRY)
         elif isinstance(reply, Lost) and self.granted and not (self._resent or self.loss):
             self.loss = reply.reason  # had it been resent, the first copy could be the cause
-            self.session.warn_lost(self, 0)
+            self.session.report_loss(self, 0)
         self.finish()
 
     # What time does
@@ -350,7 +372,7 @@ class Ticket:
         return RENEW if self.claim.renew else CHECK
 
     def _leaving_verb(self) -> bytes:
-        return BURY if self._in_doubt and self._verb is RELEASE else self._verb
+        return BURYING[self._verb] if self._in_doubt else self._verb
 
     def _leave_line(self) -> None:
         if self.place:

@@ -40,7 +40,9 @@ class _Observer:
         )
         self._waiters = meter.create_up_down_counter("aiolock.waiters", "{task}", "Tasks waiting")
         self._timeouts = meter.create_counter("aiolock.timeouts", "{wait}", "Waits that ended busy")
-        self._losses = meter.create_counter("aiolock.losses", "{lease}", "Leases that ended early")
+        self._losses = meter.create_counter(
+            "aiolock.losses", "{lock}", "Locks lost by their holder"
+        )
 
     @contextmanager
     def waiting(self, name: Name, label: str | None) -> Iterator[None]:
@@ -75,12 +77,14 @@ class _Observer:
             if trace.get_current_span() is span:  # not `detach`, which fails in another task
                 context.attach(outside)
             if loss:
-                self._losses.add(1, group | {"aiolock.reason": loss.value})
                 span.set_status(trace.StatusCode.ERROR, f"lost: {loss}")
             self._held.record(monotonic() - start, group)
             span.end()
 
         return ended
+
+    def lost(self, label: str | None, reason: LossReason) -> None:
+        self._losses.add(1, _group(label) | {"aiolock.reason": reason.value})
 
 
 def _group(label: str | None) -> dict[str, str]:

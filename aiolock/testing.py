@@ -12,7 +12,7 @@ from redis import exceptions
 
 from ._backoff import Backoff
 from ._errors import Name
-from ._link import LEAVING_VERBS, Host, Link, Sender
+from ._link import BURYING, Host, Link, Sender
 from ._names import address
 from ._primitives import AsyncRedisLock
 from ._redis.channel import Channel
@@ -103,7 +103,7 @@ class _FakeChannel(Channel):
         self._store = store
 
     def submit(self, sender: Sender, verb: bytes) -> None:
-        if self._store._down and verb not in LEAVING_VERBS:  # or a test would leak into the next
+        if self._store._down and verb not in BURYING:  # or a test would leak into the next
             error = exceptions.ConnectionError("FakeStore is unavailable")
             self._host.loop.call_soon(sender.answer, verb, error, monotonic())
         else:

@@ -13,22 +13,24 @@ local call, match, format = redis.call, string.match, string.format
 
 local time = call('TIME')
 local microseconds = time[1] * 1000000 + time[2]
-local first_fence = format('%d', microseconds) -- `..` would keep only 14 digits
+local digits = format('%d', microseconds) -- `..` would keep only 14
 
 -- A name with a single holder and no queue is one string. Returns nil for every other case.
 local function serve_alone(name, queue, verb, id, terms)
   if verb == 'wait' or verb == 'try' then
-    local ttl = match(terms, '^(%d+) 0 ')
-    if ttl and call('EXISTS', queue) == 0 then
-      local value = VERSION .. id .. ' ' .. first_fence .. ' ' .. terms
+    local ttl, min_hold = match(terms, '^(%d+) (%d+) ')
+    if (min_hold == '0' or ttl - min_hold >= 0) and call('EXISTS', queue) == 0 then
+      local value = VERSION .. id .. ' ' .. digits .. ' ' .. digits .. ' ' .. terms
       if call('SET', name, value, 'NX', 'PX', ttl) then return microseconds end
     end
   elseif verb == 'release' or verb == 'renew' then
     local value = redis.pcall('GET', name)
     if type(value) ~= 'string' then return end
-    local holder, fence, ttl = match(value, '^aiolock:1 (%S+) (%d+) (%d+) 0 ')
+    local holder, fence = match(value, '^aiolock:1 ([^ ]+) ([^ ]+) ')
     if holder ~= id then return end
     if verb == 'release' then return call('DEL', name) end
+    local ttl = match(terms, '^(%d+) 0 ')
+    if not ttl then return end
     call('PEXPIRE', name, ttl)
     return tonumber(fence)
   end
@@ -37,45 +39,46 @@ end
 -- Everything else. Redis builds a script's functions anew on each call, so these wait until needed.
 local function load_queue_protocol()
   local QUEUED = VERSION .. 'queued' -- the name's value while its holders are in the queue
+  local ALONE = '^aiolock:1 (%S+) (%d+) (%d+) (%d+ %d+ %d+ %d+ .*)' -- and while they are not
   local WHOLE = 1e12 -- the weight of an exclusive ticket
   local STEPS = 100 -- tickets that one request may expire or admit
   local GRACE = 1000 -- milliseconds for a waiter whose subscriber closed to speak up
 
   local now = math.floor(microseconds / 1000)
   local subscribed = ARGV[#ARGV] == '1'
-  local name, queue, q -- the request's keys, and what is known of them
+  local name, queue, caller, q -- the request's keys and ticket id, and what is known of the name
 
   ------------------------------------------------------------------------------------- storage
   -- The queue is a sorted set used as an ordered map: a header, and each ticket twice, once
   -- under its id and once in the index of its state. One key is evicted or migrated whole.
   local INDEX = {holding = 'h', ending = 'h', polling = 'w', listening = 'w', buried = 'x'}
 
-  local function new_ticket(id, state, stamp, expiry, terms)
-    local ttl, min_hold, weight, limit = match(terms, '^(%d+) (%d+) (%d+) (%d+) ')
+  local function new_ticket(id, state, fence, since, expiry, terms)
+    local ttl, weight, limit = match(terms, '^([^ ]+) [^ ]+ ([^ ]+) ([^ ]+) ')
     return {
-      id = id, state = state, stamp = tonumber(stamp), expiry = tonumber(expiry), terms = terms,
-      ttl = tonumber(ttl), min_hold = tonumber(min_hold),
-      weight = tonumber(weight), limit = tonumber(limit), record = false, position = false,
+      id = id, state = state, fence = tonumber(fence), since = tonumber(since), terms = terms,
+      expiry = tonumber(expiry), ttl = tonumber(ttl), weight = tonumber(weight),
+      limit = tonumber(limit), record = false,
     }
   end
 
   local function parse(entry)
     if not entry then return end
-    local record = match(entry, '^%S+ (.*)')
-    local t = new_ticket(match(record, '^(%S+) (%a+) (%d+) (%d+) (.*)'))
+    local record = match(entry, ' (.*)')
+    local t = new_ticket(match(record, '^([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) (.*)'))
     t.record = record
     return t
   end
 
   local function describe(t)
-    return format('%s %s %d %d ', t.id, t.state, t.stamp, t.expiry) .. t.terms
+    return format('%s %s %d %d %d ', t.id, t.state, t.fence, t.since, t.expiry) .. t.terms
   end
 
   local function holds(t) return t and INDEX[t.state] == 'h' end
 
   local function entries(t)
     local index = INDEX[t.state]
-    local position = format('%s%016d ', index, index == 'w' and t.stamp or t.expiry)
+    local position = format('%s%016d ', index, index == 'w' and t.fence or t.expiry)
     return 't' .. t.id .. ' ' .. t.record, position .. t.record
   end
 
@@ -85,24 +88,26 @@ local function load_queue_protocol()
 
   local function first(prefix) return parse(range(prefix, '0', '1')[1]) end
 
-  local function find(id) return first('t' .. id .. ' ') end
+  local function find(id)
+    return q.holder and q.holder.id == id and q.holder or first('t' .. id .. ' ')
+  end
 
   local function put(t)
     t.record = describe(t)
     local by_id, by_state = entries(t)
     call('ZADD', queue, '0', by_id, '0', by_state)
-    q.ends = math.max(q.ends, t.expiry)
-    if holds(t) then q.used, q.holders_changed = q.used + t.weight, true end
+    if t.expiry > q.ends then q.ends, q.ends_changed = t.expiry, true end
+    if holds(t) then q.used, q.holder, q.holders_changed = q.used + t.weight, t, true end
   end
 
   local function drop(t)
     call('ZREM', queue, entries(t))
-    if holds(t) then q.used, q.holders_changed = q.used - t.weight, true end
+    if holds(t) then q.used, q.holder, q.holders_changed = q.used - t.weight, nil, true end
   end
 
-  local function move(t, state, stamp, expiry)
+  local function move(t, state, expiry)
     drop(t)
-    t.state, t.stamp, t.expiry = state, stamp, expiry
+    t.state, t.expiry = state, expiry
     put(t)
   end
 
@@ -114,16 +119,17 @@ local function load_queue_protocol()
     end
   end
 
-  -- Reads only. `q.ours` says that the name key still stands for the holders on record.
+  -- Reads only. `q.ours` says that the name key still stands for the holders on record, and
+  -- `q.holder` saves looking one up: it is the first to expire, or else the last written.
   local function open()
     local front = call('ZRANGE', queue, '0', '1')
-    q = {used = 0, stamp = 0, ends = 0, stall = 0, header = front[1], messages = {}}
+    q = {used = 0, fence = 0, ends = 0, stall = 0, header = front[1], messages = {}}
     if q.header then
-      local used, stamp, ends, stall = match(q.header, '^aiolock:1 (%d+) (%d+) (%d+) (%d+)$')
+      local used, fence, ends, stall = match(q.header, '^aiolock:1 (%d+) (%d+) (%d+) (%d+)$')
       if not used then error('its queue is in a format that this release cannot read', 0) end
-      q.used, q.stamp = tonumber(used), tonumber(stamp)
+      q.used, q.fence = tonumber(used), tonumber(fence)
       q.ends, q.stall = tonumber(ends), tonumber(stall)
-      if q.used > 0 then q.earliest = parse(front[2]) end
+      if q.used > 0 then q.holder = parse(front[2]) end
     end
     local value = redis.pcall('GET', name)
     q.taken, q.ours = value and true, value == QUEUED and q.used > 0
@@ -131,55 +137,52 @@ local function load_queue_protocol()
       q.type = call('TYPE', name).ok
       if q.type == 'string' then error(value.err, 0) end
     elseif value and not q.ours then
-      local id, fence, terms = match(value, '^aiolock:1 (%S+) (%d+) (%d+ %d+ %d+ %d+ .*)')
+      local id, fence, since, terms = match(value, ALONE)
       if id then
-        q.alone = new_ticket(id, 'holding', fence, call('PEXPIRETIME', name), terms)
+        q.alone = new_ticket(id, 'holding', fence, since, call('PEXPIRETIME', name), terms)
         if q.alone.expiry < 0 then q.alone.expiry = now + q.alone.ttl end -- someone ran PERSIST
-        q.ours, q.stamp = true, math.max(q.stamp, q.alone.stamp)
+        q.ours, q.fence = true, math.max(q.fence, q.alone.fence)
       end
     end
+  end
+
+  local function save_name(size)
+    local last = q.holder and q.holder.weight == q.used and q.holder
+      or parse(call('ZREVRANGEBYLEX', queue, '(i', '[h', 'LIMIT', '0', '1')[1])
+    if not last then return call('DEL', name) end
+    q.dissolved = size == 2 and last.state == 'holding'
+    local value = QUEUED
+    if q.dissolved then
+      value = format('%s%s %d %d ', VERSION, last.id, last.fence, last.since) .. last.terms
+    end
+    call('SET', name, value, 'PXAT', format('%d', last.expiry))
   end
 
   local function save()
     local size = call('ZCARD', queue) - (q.header and 1 or 0)
-    local last
-    if q.ours and (q.holders_changed or size == 2) then
-      last = parse(call('ZREVRANGEBYLEX', queue, '(i', '[h', 'LIMIT', '0', '1')[1])
-      if not last then
-        call('DEL', name)
-      elseif size == 2 and last.state == 'holding' then
-        local value = format('%s%s %d ', VERSION, last.id, last.stamp) .. last.terms
-        call('SET', name, value, 'PXAT', format('%d', last.expiry))
-        size = 0
-      else
-        call('SET', name, QUEUED, 'PXAT', format('%d', last.expiry))
-      end
-    end
-    if size == 0 then return call('DEL', queue) end
-    local header = format('%s%d %d %d %d', VERSION, q.used, q.stamp, q.ends, q.stall)
+    if q.ours and (q.holders_changed or size == 2) then save_name(size) end
+    if size == 0 or q.dissolved then return call('DEL', queue) end
+    if size == 2 then q.ends, q.ends_changed = first('t').expiry, true end
+    local header = format('%s%d %d %d %d', VERSION, q.used, q.fence, q.ends, q.stall)
     if header ~= q.header then
       call('ZADD', queue, '0', header)
       if q.header then call('ZREM', queue, q.header) end
-      call('PEXPIREAT', queue, format('%d', q.ends))
     end
+    if q.ends_changed then call('PEXPIREAT', queue, format('%d', q.ends)) end
   end
 
   ------------------------------------------------------------------------------------ granting
-  -- Places in the queue and fences come from one counter.
-  local function next_stamp()
-    q.stamp = math.max(q.stamp + 1, microseconds)
-    return q.stamp
-  end
-
-  local function topic(t) return 'aiolock:' .. match(t.id, '^[^.]*') end
+  local function topic(id) return 'aiolock:' .. match(id, '^[^.]*') end
 
   -- With no news, the message means "ask me again".
   local function tell(t, news)
-    if t then q.messages[#q.messages + 1] = {topic(t), t.id .. (news or '')} end
+    if t then q.messages[#q.messages + 1] = {topic(t.id), t.id .. (news or '')} end
   end
 
+  -- Never true of the caller's own process, whose next waiter may have entered already.
   local function hung_up(t)
-    return t.state == 'listening' and redis.pcall('PUBSUB', 'NUMSUB', topic(t))[2] == 0
+    local channel = t.state == 'listening' and topic(t.id)
+    return channel and channel ~= topic(caller) and redis.pcall('PUBSUB', 'NUMSUB', channel)[2] == 0
   end
 
   local function first_still_there()
@@ -203,7 +206,7 @@ local function load_queue_protocol()
     return q.retry
   end
 
-  local function admit(caller)
+  local function admit()
     -- Holders whose name key was evicted still block, until they leave or expire.
     if not q.ours and (q.taken or q.used > 0) then return end
     for _ = 1, STEPS do
@@ -213,65 +216,70 @@ local function load_queue_protocol()
         drop(t)
       elseif q.used + t.weight > t.limit then
         return
-      elseif t.id ~= caller and hung_up(t) then
+      elseif hung_up(t) then
         if is_given_time(t) then return end
         drop(t)
       else
         -- The expiry stays the one that the waiter confirmed, so the dead all expire together.
-        local place = t.stamp
-        move(t, 'holding', next_stamp(), t.expiry)
+        t.since = microseconds
+        move(t, 'holding', t.expiry)
         q.ours = true
-        if t.id ~= caller then tell(t, format(' %d %d', place, t.stamp)) end
+        if t.id ~= caller then tell(t, format(' %d', t.fence)) end
       end
     end
     q.retry = now
     tell(first_still_there())
   end
 
+  local function min_hold_ends(t)
+    return math.floor(t.since / 1000) + match(t.terms, ' (%d+)')
+  end
+
   -- Always writes, even if nothing changes: WAIT vouches only for its own connection's writes.
   local function prolong(t)
-    local held_until = math.floor(t.stamp / 1000) + t.min_hold
-    move(t, t.state, t.stamp, math.max(t.expiry, now + t.ttl, t.min_hold > 0 and held_until or 0))
-    return t.stamp
+    move(t, t.state, math.max(t.expiry, now + t.ttl, min_hold_ends(t)))
+    return t.fence
   end
 
   local function loss(t)
     if t and (t.state == 'ending' or t.state == 'buried') then return {'lost', 'revoked'} end
-    if not (holds(t) and q.ours) then return {'lost', 'removed'} end
+    if not (t and q.ours) then return {'lost', 'removed'} end
   end
 
   -- A tombstone turns away a copy of the ticket's request that arrives late.
-  local function bury(t)
+  local function bury(id, terms)
     drop_expired('x')
-    put(new_ticket(t.id, 'buried', 0, now + t.ttl, t.terms))
+    local t = new_ticket(id, 'buried', 0, 0, now, terms)
+    t.expiry = now + t.ttl
+    put(t)
   end
 
-  local function still_waiting(t)
-    local blocker = q.earliest
-    if q.holders_changed then blocker = first('h') end
+  local function still_waiting(t, ahead)
+    local blocker = q.holders_changed and first('h') or q.holder
     local retry = q.retry or blocker and blocker.expiry or call('PEXPIRETIME', name)
-    if retry < 0 then retry = now + t.ttl end
-    return {'waiting', t.stamp, math.max(retry - now, 0), blocker and blocker.stamp or 0}
+    retry = retry < 0 and t.ttl or math.max(retry - now, 0)
+    return {'waiting', t.fence, ahead or 0, retry, blocker and blocker.fence or 0}
   end
 
   --------------------------------------------------------------------------------------- verbs
   local writers, readers = {}, {}
 
   function writers.wait(id, terms)
-    local t, state = find(id), subscribed and 'listening' or 'polling'
+    local t, state, ahead = find(id), subscribed and 'listening' or 'polling', nil
     if t and INDEX[t.state] ~= 'w' then return loss(t) or prolong(t) end
     if q.type then error('the key holds a ' .. q.type .. ', which is data and not a lock', 0) end
     if t then
-      move(t, state, t.stamp, now + t.ttl)
-    else
-      t = new_ticket(id, state, next_stamp(), now, terms)
+      move(t, state, now + t.ttl)
+    else -- Waiters enter in order, so a ticket's place in the queue is also its fence.
+      ahead, q.fence = q.fence, math.max(q.fence + 1, microseconds)
+      t = new_ticket(id, state, q.fence, microseconds, now, terms)
       t.expiry = now + t.ttl
       put(t)
     end
-    admit(id)
+    admit()
     q.admitted = true
     if q.holders_changed then t = find(id) end
-    return holds(t) and prolong(t) or still_waiting(t)
+    return holds(t) and prolong(t) or still_waiting(t, ahead)
   end
 
   function writers.try(id, terms)
@@ -281,35 +289,37 @@ local function load_queue_protocol()
     return {'busy'}
   end
 
+  -- A ticket that was handed the name inside its process still waits here until the release comes.
   function writers.renew(id)
     local t = find(id)
-    return loss(t) or prolong(t)
+    return loss(t) or holds(t) and prolong(t) or still_waiting(t)
   end
 
   function writers.check(id)
     local t = find(id)
-    return loss(t) or t.stamp
+    return loss(t) or t.fence
   end
 
   function writers.release(id)
     local t = find(id)
     if t and t.state ~= 'buried' then drop(t) end
-    return t and INDEX[t.state] == 'w' and 1 or loss(t) or 1
+    return loss(t) or 1
   end
 
   function writers.bury(id, terms)
     local reply = writers.release(id)
-    if not find(id) then bury(new_ticket(id, 'buried', 0, 0, terms)) end
+    if not find(id) then bury(id, terms) end
     return reply
   end
 
-  -- Leave, but keep the name taken until min_hold is over.
-  function writers.rest(id, terms)
+  -- Release or bury, but leave a stand-in that keeps the name taken until min_hold is over.
+  function writers.rest(id, terms, how)
     local t = find(id)
-    local over = holds(t) and q.ours and math.floor(t.stamp / 1000) + t.min_hold
-    if not over or over <= now or t.min_hold == 0 then return writers.bury(id, terms) end
-    local reply = loss(t) or 1
-    move(t, 'ending', t.stamp, over)
+    local over = holds(t) and q.ours and min_hold_ends(t)
+    local reply = writers[how](id, terms)
+    if over and over > now then
+      put(new_ticket(id .. '-', 'ending', t.fence, t.since, over, terms))
+    end
     return reply
   end
 
@@ -319,9 +329,9 @@ local function load_queue_protocol()
     if t then return loss(t) or prolong(t) end
     local old = find(source)
     if loss(old) then return loss(old) end
-    drop(old)
-    bury(old)
-    t = new_ticket(id, 'holding', old.stamp, now, terms)
+    if not holds(old) then return {'error', 'the lock is still changing hands'} end
+    writers.bury(source, old.terms)
+    t = new_ticket(id, 'holding', old.fence, old.since, now, terms)
     put(t)
     return prolong(t)
   end
@@ -331,10 +341,9 @@ local function load_queue_protocol()
     local t = find(id)
     if not holds(t) then return 0 end
     if when == 'now' then
-      drop(t)
-      bury(t)
+      writers.bury(id, t.terms)
     else
-      move(t, 'ending', t.stamp, t.expiry)
+      move(t, 'ending', t.expiry)
     end
     tell(t)
     return 1
@@ -372,15 +381,15 @@ local function load_queue_protocol()
   end
 
   return function(name_key, queue_key, command, id, terms)
-    name, queue = name_key, queue_key
     local verb, argument = match(command, '^(%a+) ?(.*)')
+    name, queue, caller = name_key, queue_key, verb == 'revoke' and '' or id
     if readers[verb] then return readers[verb](id, terms, argument) end
     open()
     -- At maxmemory Redis refuses a script whose first write could allocate. That is right for a
     -- new ticket only. On a replica, this also fails before stale data can be reported as a loss.
     if verb ~= 'wait' and verb ~= 'try' then call('ZREM', queue, '') end
+    if q.holder and q.holder.expiry <= now then drop_expired('h') end
     if q.alone then put(q.alone) end
-    if q.earliest and q.earliest.expiry <= now then drop_expired('h') end
     local ok, reply = pcall(writers[verb], id, terms, argument)
     if ok and not q.admitted then admit() end
     save() -- an error undoes nothing, so the header must follow whatever was written

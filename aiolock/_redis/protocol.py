@@ -31,7 +31,8 @@ def encode(
     for sender, verb in requests:
         keys += sender.key, sender.queue
         arguments += verb, sender.id, sender.terms
-    script = _BY_HASH if cached else _IN_FULL
+    # A node that is importing the slot may lack the script, and redirects any plain resend.
+    script = _BY_HASH if cached and not name_only else _IN_FULL
     declared = b"1" if name_only else b"%d" % len(keys)
     return pack((*script, declared, *keys, *arguments, b"1" if subscribed else b"0"))
 
@@ -39,8 +40,8 @@ def encode(
 def decode(reply: list[Any]) -> Reply:
     """A reply that is not a plain integer."""
     match reply:
-        case [b"waiting", place, retry, blocker]:
-            return Waiting(place, retry / 1000, blocker)
+        case [b"waiting", place, ahead, retry, blocker]:
+            return Waiting(place, ahead, retry / 1000, blocker)
         case [b"busy"]:
             return Busy()
         case [b"lost", reason]:

@@ -14,8 +14,9 @@ from .._errors import LossReason
 from .._link import (
     BEAT,
     BURY,
+    BURYING,
     CHECK,
-    LEAVING_VERBS,
+    HAUNT,
     PEEK,
     RELEASE,
     RENEW,
@@ -47,12 +48,11 @@ class Part(Call):
 
     def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
         self.in_doubt |= in_doubt
-        if verb in LEAVING_VERBS:  # outlives the ticket, which needed only a majority
+        if verb in BURYING:  # outlives the ticket, which needed only a majority
             if in_doubt:
                 self._sender.again(verb, in_doubt=True)
-            if monotonic() > self._until:
-                return None
-            return BURY if self.in_doubt and verb is RELEASE else verb
+            verb = BURYING[verb] if self.in_doubt else verb
+            return verb if monotonic() < self._until + HAUNT * (BURYING[verb] is verb) else None
         if verb in (RENEW, CHECK, PEEK) and self.reply.done():
             return None
         return verb if self._sender.again(verb, in_doubt=in_doubt) else None
@@ -92,7 +92,7 @@ class QuorumLink:
         elif verb is RENEW or verb is CHECK:
             decision = self._renew(sender, parts, spread=verb is RENEW)
         else:
-            decision = self._agree(parts, leaving=verb in LEAVING_VERBS)
+            decision = self._agree(parts, leaving=verb in BURYING)
         self._host.spawn(decision).add_done_callback(partial(_deliver, sender, verb, sent))
 
     def listen(self, key: bytes) -> bool:

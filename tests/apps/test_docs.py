@@ -17,7 +17,20 @@ from aiolock.testing import FakeStore
 from tests.support.workers import ROOT
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-APPLICATION = ["charge", "build_report", "call_vendor", "quote", "reload_prices", "move_money", "save_cart", "send_invoices", "handle_next_message", "serve_requests", "fetch_token", "run_export"]
+APPLICATION = [
+    "charge",
+    "build_report",
+    "call_vendor",
+    "quote",
+    "reload_prices",
+    "move_money",
+    "save_cart",
+    "send_invoices",
+    "handle_next_message",
+    "serve_requests",
+    "fetch_token",
+    "run_export",
+]
 
 
 def blocks(page, language):

@@ -37,19 +37,22 @@ async def test_it_expires_unrenewed_and_never_frees_the_next_holder(redis):
 async def test_ours_waits_for_a_set_nx_key_to_expire(redis):
     await redis.set("name", "locked", nx=True, px=300)
     expiry = await redis.pexpiretime("name")
-    assert await visit(AsyncRedisLock(redis, "name")) >= expiry * 1000
+    async with AsyncRedisLock(redis, "name"):
+        seconds, microseconds = await redis.time()
+    assert seconds * 1000 + microseconds // 1000 >= expiry
 
 
 async def test_ours_and_redis_pys_lock_exclude_each_other(redis):
-    theirs = redis.lock("name", timeout=30)
+    theirs, entered = redis.lock("name", timeout=30), []
     async with theirs:
-        visits = (visit(AsyncRedisLock(redis, "name"), hold=0.05) for _ in range(2))
+        visits = (visit(AsyncRedisLock(redis, "name"), entered, n, 0.05) for n in range(2))
         tasks = await line_up(redis, "name", visits)
         assert await theirs.owned()
+        assert not entered
     async with AsyncRedisLock(redis, "name"):
-        assert all(task.done() for task in tasks)
+        assert entered == [0, 1]
         assert not await theirs.acquire(blocking=False)
         (waiter,) = await line_up(redis, "name", [visit(AsyncRedisLock(redis, "name"))])
         assert not await theirs.acquire(blocking=False)
-    await waiter
+    await asyncio.gather(waiter, *tasks)
     assert await theirs.acquire(blocking=False)

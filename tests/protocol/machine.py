@@ -23,7 +23,9 @@ terms = st.builds(
 )  # fmt: skip
 names = st.sampled_from(["a", "a", "a", "a", "b"])
 claims = st.tuples(names, st.sampled_from(["wait", "wait", "wait", "try"]), terms)
-verbs = st.sampled_from(["renew", "release", "check", "bury", "rest", "revoke", "revoke now"])
+verbs = st.sampled_from(
+    ["renew", "release", "check", "bury", "rest release", "rest bury", "revoke", "revoke now"]
+)
 picks = st.integers(0, 11)
 
 
@@ -132,15 +134,19 @@ class Protocol(RuleBasedStateMachine):
             self.compare(name, [push for push in pushes if push[0] in ids], len(requests) == 1)
         if len(requests) == 1 and (record := self.records[name].get(request.id)):
             match reply:
-                case int(stamp) | ["waiting", stamp, *_] if stamp > 1:
-                    assert stamp == record.stamp
+                case int(fence) if fence > 1:
+                    assert fence == record.fence
+                case ["waiting", place, ahead, *_]:
+                    assert place == record.fence
+                    others = self.records[request.name].values()
+                    assert not ahead or not any(ahead < other.fence < place for other in others)
 
     def compare(self, name, pushes=(), single=False):
         records, foreign = self.script.inspect(name)
-        holders = sorted((r for r in records if _holds(r)), key=lambda r: r.stamp)
+        holders = sorted((r for r in records if _holds(r)), key=lambda r: r.fence)
         waiters = [r for r in records if not _holds(r)]
         seen = {
-            "holders": [(r.id, r.stamp // 1000, r.expiry, r.state == "ending") for r in holders],
+            "holders": [(r.id, r.since // 1000, r.expiry, r.state == "ending") for r in holders],
             "waiters": [(r.id, r.expiry) for r in waiters],
             "foreign": foreign,
             "key": max(self.script.redis.pexpiretime(name), 0),
@@ -150,13 +156,14 @@ class Protocol(RuleBasedStateMachine):
 
         # The model knows a fence to the millisecond, which makes it rise from call to call.
         before, after = self.records[name], {record.id: record for record in records}
-        assert len({record.stamp for record in records}) == len(records)
-        for record in holders:
-            if (old := before.get(record.id)) and old.stamp // 1000 == record.stamp // 1000:
-                assert record.stamp == old.stamp
+        fences = [record.fence for record in holders + waiters]
+        assert fences == sorted(set(fences))
+        for record in records:
+            if (old := before.get(record.id)) and old.fence // 1000 == record.fence // 1000:
+                assert record.fence == old.fence
         for id, *grant in pushes:
             if grant and single:
-                assert list(map(int, grant)) == [before[id].stamp, after[id].stamp]
+                assert int(grant[0]) == after[id].fence
         self.records[name] = after
 
     def keep(self, name, seen, expectations):
@@ -183,7 +190,7 @@ def _as_modelled(reply):
             return reply
         case int(fence):
             return "held", fence // 1000
-        case ["waiting", _, retry, _]:
+        case ["waiting", _, _, retry, _]:
             return "waiting", retry
     return tuple(reply)
 

@@ -1,10 +1,10 @@
 """What one name should do, with none of the script's storage, short cuts or step limits.
 
-Times are in milliseconds. A fence is known here only by the time of its grant.
+Times are in milliseconds. A fence is known here only by the time when its ticket arrived.
 """
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .script import Terms
 
@@ -16,6 +16,7 @@ class Ticket:
     id: str
     terms: Terms
     expiry: int
+    arrived: int = 0
     granted: int = 0
     ending: bool = False  # revoked, or kept only by min_hold
 
@@ -85,11 +86,14 @@ class Name:
         if _find(id, self.holders + self.tombstones):
             return self._renew(id, terms)
         if not _find(id, self.waiters):
-            self.waiters.append(Ticket(id, terms, 0))
+            self.waiters.append(Ticket(id, terms, 0, self.now))
         _find(id, self.waiters).expiry = self.now + terms.ttl
         self._admit(asking=id)
         if _find(id, self.holders):
             return self._renew(id, terms)
+        return self._waiting()
+
+    def _waiting(self):
         blocked_until = min((holder.expiry for holder in self.holders), default=self.foreign_until)
         return "waiting", blocked_until - self.now
 
@@ -101,16 +105,17 @@ class Name:
         return ("busy",)
 
     def _check(self, id, _):
-        return self._loss(id) or ("held", _find(id, self.holders).granted)
+        return self._loss(id) or ("held", _find(id, self.holders + self.waiters).arrived)
 
     def _renew(self, id, terms):
         if not self._loss(id):
-            holder = _find(id, self.holders)
+            if not (holder := _find(id, self.holders)):
+                return self._waiting()
             holder.expiry = max(self.now + terms.ttl, holder.granted + terms.min_hold)
         return self._check(id, terms)
 
     def _release(self, id, _):
-        reply = DONE if _find(id, self.waiters) else self._loss(id) or DONE
+        reply = self._loss(id) or DONE
         if not _find(id, self.tombstones):
             self._drop(id)
         return reply
@@ -121,19 +126,21 @@ class Name:
             self.tombstones.append(Ticket(id, terms, self.now + terms.ttl))
         return reply
 
-    def _rest(self, id, terms):
-        holder = _find(id, self.holders)
-        if not holder or self.evicted or holder.granted + terms.min_hold <= self.now:
-            return self._bury(id, terms)
-        reply = self._loss(id) or DONE
-        holder.ending, holder.expiry = True, holder.granted + terms.min_hold
+    def _rest(self, id, terms, how):
+        holder = not self.evicted and _find(id, self.holders)
+        order = [holder.id.removesuffix("-") for holder in self.holders]
+        reply = getattr(self, f"_{how}")(id, terms)
+        if holder and (over := holder.granted + terms.min_hold) > self.now:
+            self.holders.append(replace(holder, id=f"{id}-", expiry=over, ending=True))
+            self.holders.sort(key=lambda holder: order.index(holder.id.removesuffix("-")))
         return reply
 
     def _adopt(self, id, terms, source):
         if not _find(id, self.holders + self.tombstones):
             if loss := self._loss(source):
                 return loss
-            holder = _find(source, self.holders)
+            if not (holder := _find(source, self.holders)):
+                return "error", "the lock is still changing hands"
             self.tombstones.append(Ticket(source, holder.terms, self.now + holder.terms.ttl))
             holder.id, holder.terms = id, terms
         return self._renew(id, terms)
@@ -165,7 +172,8 @@ class Name:
         holder = _find(id, self.holders)
         if _find(id, self.tombstones) or (holder and holder.ending):
             return REVOKED
-        return REMOVED if self.evicted or not holder else None
+        ours = self.holders and not self.evicted
+        return None if ours and (holder or _find(id, self.waiters)) else REMOVED
 
     def _drop(self, id):
         for tickets in (self.holders, self.waiters, self.tombstones):

@@ -57,11 +57,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Record:
-    """A ticket as `inspect` reports it. The stamp is a holder's fence or a waiter's place."""
+    """A ticket as `inspect` reports it."""
 
     id: str
     state: str
-    stamp: int
+    fence: int
+    since: int
     expiry: int
 
 
@@ -98,8 +99,8 @@ class Script(contextlib.AbstractContextManager):
     def inspect(self, name):
         """The tickets that have not expired, and whether the key is a stranger's."""
         [[_, _, foreign, *lines]] = self.send(Request(name, "inspect", "", ""))
-        rows = [line.split()[:4] for line in lines]
-        records = [Record(id, state, int(stamp), int(expiry)) for id, state, stamp, expiry in rows]
+        rows = [line.split()[:5] for line in lines]
+        records = [Record(id, state, *map(int, numbers)) for id, state, *numbers in rows]
         return [record for record in records if record.expiry > self.now], foreign != -2
 
     def pushes(self):

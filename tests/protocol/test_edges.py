@@ -31,7 +31,7 @@ def test_waiters_that_hung_up_share_one_pause(script):
     ask(script, "wait", "here.1")
     ask(script, "release", "here.0")
     assert script.pushes() == [["here.1"]]
-    _, _, retry, _ = ask(script, "wait", "here.1")
+    _, _, _, retry, _ = ask(script, "wait", "here.1")
     assert 0 < retry <= 2000
     script.advance(retry)
     ask(script, "wait", "here.1")

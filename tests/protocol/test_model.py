@@ -22,7 +22,7 @@ SETTINGS = settings(
 MUTATIONS = {
     "a free name is not checked for": (", 'NX'", ""),
     "the limit is off by one": ("> t.limit", "> t.limit + 1"),
-    "the stamp does not rise": ("q.stamp + 1", "q.stamp"),
+    "the fence does not rise": ("q.fence + 1", "q.fence"),
 }
 
 

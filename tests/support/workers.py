@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -28,8 +29,9 @@ class Worker(contextlib.AbstractAsyncContextManager):
         return self
 
     async def __aexit__(self, *_):
-        with contextlib.suppress(ProcessLookupError):
-            self.process.kill()
+        if self.process.returncode is None:  # not `kill()`, which reaps behind asyncio's back
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, signal.SIGKILL)
         await self.process.communicate()
         self.process.stdin.close()
 
