@@ -16,6 +16,7 @@ from .listener import Listener
 from .protocol import Request, decode, encode
 from .replicas import Replicas
 from .servers import Server
+from .vigil import Vigil
 from .wire import Wire
 
 _BATCH = 32  # requests in one write. Redis works on one batch while Python builds the next
@@ -44,6 +45,7 @@ class Channel:
         self._listener: Listener | None = None
         self._backlog: list[Request] = []
         self._flights: deque[Flight] = deque()
+        self._vigil = Vigil(host.loop, self._flights)
         self._cached = False  # whether the server should have the script
         self._connecting: asyncio.Task[None] | None = None
         self._beats_down = 0
@@ -60,7 +62,10 @@ class Channel:
         backlog.append((sender, verb))
         if self._wire is None:
             self._start_connecting()
-        elif not self._flights or len(backlog) >= _BATCH:
+        elif not self._flights:
+            self._flush()
+            self._vigil.keep()
+        elif len(backlog) >= _BATCH:
             self._flush()
         elif len(backlog) == 1:
             self._host.loop.call_soon(self._flush)
@@ -77,6 +82,7 @@ class Channel:
         return self._error
 
     def beat(self) -> None:
+        self._vigil.beat()
         if self._wire:
             self._wire.beat(self._patience() / BEAT, self._replicas.ping, self._pinged)
         elif self._backlog:
