@@ -1,7 +1,7 @@
 """The seam between tickets and Redis: verbs go down, replies come up."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ ADOPT = b"adopt "  # + the id to take over from
 RENEW = b"renew"
 CHECK = b"check"
 RELEASE = b"release"
+PASS = b"pass"
 BURY = b"bury"
 REST = b"rest release"
 REST_BURY = b"rest bury"
@@ -26,7 +27,7 @@ INSPECT = b"inspect"
 VOTE = b"vote "  # + a fence to remember
 
 # Each verb that leaves, and its form for a ticket whose acquire may yet arrive.
-BURYING = {RELEASE: BURY, BURY: BURY, REST: REST_BURY, REST_BURY: REST_BURY}
+BURYING = {RELEASE: BURY, PASS: BURY, BURY: BURY, REST: REST_BURY, REST_BURY: REST_BURY}
 HAUNT = 300.0  # seconds to keep withdrawing an acquire that a stalled server may yet run
 
 
@@ -82,6 +83,10 @@ class Host(Protocol):
 
     loop: asyncio.AbstractEventLoop
     topic: bytes
+
+    @property
+    def lines(self) -> Sized:
+        """The names that tickets are waiting for."""
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]: ...
 

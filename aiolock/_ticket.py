@@ -14,7 +14,7 @@ from typing import Protocol
 from ._backoff import Backoff
 from ._errors import LossReason
 from ._line import Line
-from ._link import BURYING, CHECK, HAUNT, RELEASE, RENEW, REST, Busy, Lost, Reply, Waiting
+from ._link import BURYING, CHECK, HAUNT, PASS, RELEASE, RENEW, REST, Busy, Lost, Reply, Waiting
 from ._names import Address
 from ._options import WHOLE, Claim
 from ._session import Session
@@ -26,6 +26,7 @@ WAITING, HELD, LOST, LEAVING, GONE = State
 _OVERTIME = 2.0  # past a deadline, for a reply that is only queued behind others
 _RETRY = 0.05
 _CLEAN_UP = 1.0  # for a block whose lease was cut short
+_BRIEF = 0.05  # after a longer hold a round trip costs little, and shows that the key is intact
 
 
 class Holder(Protocol):
@@ -58,7 +59,7 @@ class Ticket:
         self.id = session.new_id()
         self.terms = claim.terms % session.process
         self.state = WAITING
-        self.granted = False
+        self.granted = 0.0  # when, if it was
         self.changed: asyncio.Future[None] = session.loop.create_future()
         self.deadline = answer_by  # when to stop waiting for `changed`
         self._early_deadline = deadline  # which it becomes once Redis has queued the ticket
@@ -101,24 +102,25 @@ class Ticket:
         self._due = math.inf
         self.deadline = now + patience
         self.changed = self.session.loop.create_future()
+        line = self.session.lines.get(self.key)
+        if line and sound and now < self.granted + _BRIEF:
+            self._pass_to(line.first)
         self.session.link.submit(self, self._leaving_verb())
         self.session.watchdog.wake(self, self.deadline if patience else now + _RETRY)
-        line = self.session.lines.get(self.key)
-        if line and not (sound and self._hand_over(line.first)):
+        if line and not self._follower:
             line.nudge()
 
-    def _hand_over(self, waiter: "Ticket") -> bool:
+    def _pass_to(self, waiter: "Ticket") -> None:
         """Let in a waiter of this process that is directly behind, with no round trip.
 
         Until our release arrives and admits it, our own hold keeps everyone else out. So its lease
         begins as no longer than ours.
         """
         if waiter.ahead != self.fence or self.claim.weight < WHOLE or self.claim.min_hold:
-            return False
+            return
         confirmed = min(waiter._confirmed, self._confirmed + self.claim.ttl - waiter.claim.ttl)
         if not self.session.link.trouble(self.key) and waiter._enter_unasked(confirmed):
-            self._follower = waiter
-        return self._follower is not None
+            self._follower, self._verb = waiter, PASS
 
     def finish(self) -> None:
         """Forget the ticket here, whatever Redis has."""
@@ -272,7 +274,7 @@ class Ticket:
         if self.place:
             self.session.lines[self.key].leave(self, granted_by_poll=by_poll)
         self.state = HELD
-        self.granted = True
+        self.granted = monotonic()
         self.fence = fence
         self._confirm(sent)
         self._notify()

@@ -10,7 +10,7 @@ from typing import Any
 from redis import exceptions
 
 from .._backoff import Backoff
-from .._link import BEAT, Host, Sender
+from .._link import BEAT, PASS, Host, Sender
 from .._telemetry import log
 from .listener import Listener
 from .protocol import Request, decode, encode
@@ -62,11 +62,15 @@ class Channel:
         backlog.append((sender, verb))
         if self._wire is None:
             self._start_connecting()
-        elif not self._flights:
-            self._flush()
-            self._vigil.keep()
         elif len(backlog) >= _BATCH:
             self._flush()
+        elif verb is PASS:
+            if len(backlog) == 1:
+                self._host.loop.call_soon(self._flush_once_still, 1)
+        elif not self._flights:
+            self._flush()
+            if not self._host.lines:  # under contention the other processes need the CPU more
+                self._vigil.keep()
         elif len(backlog) == 1:
             self._host.loop.call_soon(self._flush)
 
@@ -98,6 +102,13 @@ class Channel:
         self._hang_up()
 
     # Sending and settling
+
+    def _flush_once_still(self, size: int) -> None:
+        """Nobody is kept out while a name passes from task to task, so the run is one write."""
+        if len(self._backlog) > size:
+            self._host.loop.call_soon(self._flush_once_still, len(self._backlog))
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         requests, size = self._backlog, self._per_call

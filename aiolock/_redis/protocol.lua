@@ -223,8 +223,9 @@ local function load_queue_protocol()
         -- The expiry stays the one that the waiter confirmed, so the dead all expire together.
         t.since = microseconds
         move(t, 'holding', t.expiry)
-        q.ours = true
-        if t.id ~= caller then tell(t, format(' %d', t.fence)) end
+        local knows = t.id == caller or q.entered and topic(t.id) == topic(caller)
+        if not knows then tell(t, format(' %d', t.fence)) end
+        q.ours, q.entered = true, false
       end
     end
     q.retry = now
@@ -304,6 +305,12 @@ local function load_queue_protocol()
     local t = find(id)
     if t and t.state ~= 'buried' then drop(t) end
     return loss(t) or 1
+  end
+
+  -- Release to the next waiter, which has entered already and so is not told.
+  function writers.pass(id)
+    q.entered = true
+    return writers.release(id)
   end
 
   function writers.bury(id, terms)

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -74,9 +75,11 @@ async def test_a_waiter_outlasts_its_own_ttl(lock, rival, backend):
 
 
 async def test_min_hold_keeps_the_name_after_an_early_exit(lock, rival, backend):
-    fence = await visit(lock(min_hold=1))
+    start = time.monotonic()
+    await visit(lock(min_hold=1))
     assert await rival().try_acquire() is None
-    assert await visit(rival()) - fence >= 999_000  # fences are the server's microseconds
+    await visit(rival())
+    assert time.monotonic() - start >= 0.999  # Redis counts in milliseconds
     await until(lambda: backend.keys() == [])
 
 

@@ -23,9 +23,8 @@ terms = st.builds(
 )  # fmt: skip
 names = st.sampled_from(["a", "a", "a", "a", "b"])
 claims = st.tuples(names, st.sampled_from(["wait", "wait", "wait", "try"]), terms)
-verbs = st.sampled_from(
-    ["renew", "release", "check", "bury", "rest release", "rest bury", "revoke", "revoke now"]
-)
+leaving = ["release", "pass", "bury", "rest release", "rest bury"]
+verbs = st.sampled_from(["renew", "check", "revoke", "revoke now", *leaving])
 picks = st.integers(0, 11)
 
 

@@ -79,7 +79,10 @@ class Name:
     def _serve(self, request):
         verb, *argument = request.verb.split()
         reply = getattr(self, f"_{verb}")(request.id, request.terms, *argument)
+        told = len(self.pushes)
         self._admit()
+        if verb == "pass":
+            del self.pushes[told : told + 1]
         return reply
 
     def _wait(self, id, terms):
@@ -119,6 +122,8 @@ class Name:
         if not _find(id, self.tombstones):
             self._drop(id)
         return reply
+
+    _pass = _release
 
     def _bury(self, id, terms):
         reply = self._release(id, terms)
