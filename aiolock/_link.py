@@ -103,7 +103,8 @@ class Link(Protocol):
     def replicated(self) -> bool:
         """Whether a grant counts only once replicas have it."""
 
-    def submit(self, sender: Sender, verb: bytes) -> None: ...
+    def submit(self, sender: Sender, verb: bytes) -> None:
+        """Send a request. Its sender hears nothing before this returns."""
 
     def listen(self, key: bytes) -> bool:
         """Ask for pushes about `key`. Returns whether they are already flowing."""

@@ -52,12 +52,13 @@ class Ticket:
         answer_by: float,
     ) -> None:
         """Ask for the name. `changed` resolves on a grant, a refusal or the deadline."""
-        self.session = session
         self.name, self.key, self.queue = address
-        self.claim = claim
-        self.backoff = backoff
         self.id = session.new_id()
         self.terms = claim.terms % session.process
+        session.link.submit(self, verb)  # first, so that the rest is done while Redis works
+        self.session = session
+        self.claim = claim
+        self.backoff = backoff
         self.state = WAITING
         self.granted = 0.0  # when, if it was
         self.changed: asyncio.Future[None] = session.loop.create_future()
@@ -77,7 +78,6 @@ class Ticket:
         self._again = False  # something happened that the request in flight cannot know of
         self.asking = True
         session.tickets[self.id] = self
-        session.link.submit(self, verb)
         session.watchdog.wake(self, min(answer_by, monotonic() + min(claim.ttl / 4, 1)))
 
     # What the owner does
@@ -98,14 +98,14 @@ class Ticket:
         self.state = LEAVING
         self.valid_until = 0
         self._verb = REST if self.claim.min_hold and not withdraw else RELEASE
-        self._ends = now + self.claim.ttl + (HAUNT if state is WAITING or self._in_doubt else 0)
-        self._due = math.inf
-        self.deadline = now + patience
-        self.changed = self.session.loop.create_future()
         line = self.session.lines.get(self.key)
         if line and sound and now < self.granted + _BRIEF:
             self._pass_to(line.first)
         self.session.link.submit(self, self._leaving_verb())
+        self._ends = now + self.claim.ttl + (HAUNT if state is WAITING or self._in_doubt else 0)
+        self._due = math.inf
+        self.deadline = now + patience
+        self.changed = self.session.loop.create_future()
         self.session.watchdog.wake(self, self.deadline if patience else now + _RETRY)
         if line and not self._follower:
             line.nudge()

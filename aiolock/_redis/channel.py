@@ -135,8 +135,9 @@ class Channel:
             self._cached = True
         if needed := self._replicas.needed:
             data.append(self._replicas.wait())
-        self._flights.append(Flight(calls, monotonic(), needed, name_only))
+        sent = monotonic()
         self._wire.send(b"".join(data), len(data), self._settle)
+        self._flights.append(Flight(calls, sent, needed, name_only))
 
     def _settle(self, replies: list[Any]) -> None:
         assert self._wire
@@ -144,28 +145,24 @@ class Channel:
         shortfall = flight.replicas and self._replicas.shortfall(replies.pop(), flight.replicas)
         if shortfall:
             return self._wire.fail(shortfall)
-        settled = []
-        for call, results in zip(flight.calls, replies[-len(flight.calls) :], strict=True):
-            if isinstance(results, list):
-                results = [reply if type(reply) is int else decode(reply) for reply in results]
-                errors = [reply for reply in results if isinstance(reply, Exception)]
-            else:
-                errors = [results]
-            for error in errors:
-                if _passes(error):
-                    return self._wire.fail(error)
-            settled.append((call, results))
+        del replies[: -len(flight.calls)]
+        for results in replies:
+            for i, reply in enumerate(results if type(results) is list else [results]):
+                if type(reply) is list:
+                    reply = results[i] = decode(reply)
+                if isinstance(reply, Exception) and _passes(reply):
+                    return self._wire.fail(reply)
         self._flights.popleft()
         self._error, self._failures, self._timeouts = None, 0, 0
-        for call, results in settled:
-            if isinstance(results, Exception):
-                self._refused(call, results, flight)
-            else:
+        for i, call in enumerate(flight.calls):
+            if type(results := replies[i]) is list:
                 self._deliver(call, results, flight.sent)
+            else:
+                self._refused(call, results, flight)
 
     def _deliver(self, call: list[Request], results: list[Any], sent: float) -> None:
-        for (sender, verb), reply in zip(call, results, strict=True):
-            sender.answer(verb, reply, sent)
+        for i, (sender, verb) in enumerate(call):
+            sender.answer(verb, results[i], sent)
 
     def _refused(self, call: list[Request], error: Exception, flight: Flight) -> None:
         """The script did not run."""

@@ -11,15 +11,19 @@
 local VERSION = 'aiolock:1 '
 local call, match, format = redis.call, string.match, string.format
 
-local time = call('TIME')
-local microseconds = time[1] * 1000000 + time[2]
-local digits = format('%d', microseconds) -- `..` would keep only 14
+local microseconds, digits -- the time, which a lone holder's release and renewal do without
+local function read_clock()
+  local time = call('TIME')
+  microseconds = time[1] * 1000000 + time[2]
+  digits = format('%d', microseconds) -- `..` would keep only 14
+end
 
 -- A name with a single holder and no queue is one string. Returns nil for every other case.
 local function serve_alone(name, queue, verb, id, terms)
   if verb == 'wait' or verb == 'try' then
     local ttl, min_hold = match(terms, '^(%d+) (%d+) ')
     if (min_hold == '0' or ttl - min_hold >= 0) and call('EXISTS', queue) == 0 then
+      if not microseconds then read_clock() end
       local value = VERSION .. id .. ' ' .. digits .. ' ' .. digits .. ' ' .. terms
       if call('SET', name, value, 'NX', 'PX', ttl) then return microseconds end
     end
@@ -44,6 +48,7 @@ local function load_queue_protocol()
   local STEPS = 100 -- tickets that one request may expire or admit
   local GRACE = 1000 -- milliseconds for a waiter whose subscriber closed to speak up
 
+  if not microseconds then read_clock() end
   local now = math.floor(microseconds / 1000)
   local subscribed = ARGV[#ARGV] == '1'
   local name, queue, caller, q -- the request's keys and ticket id, and what is known of the name
