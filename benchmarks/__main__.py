@@ -37,8 +37,11 @@ def workloads(target, stack):
     far = stack.enter_context(Proxy(target.port, delay=0.0005))
 
     async def floor(who, seconds):
-        one = await races.in_a_process(loads.round_trip, target.port, seconds)
-        return {"cycles per second": 1 / (2 * one)}
+        ping = partial(races.in_a_process, loads.round_trip, target.port, seconds)
+        return {
+            "cycles per second": 1 / (2 * await ping(False)),
+            "cycles per second, loop kept awake": 1 / (2 * await ping(True)),
+        }
 
     def alone(job, *arguments):
         return lambda who, seconds: races.in_a_process(job, url, *arguments)

@@ -82,8 +82,8 @@ async def random_arrivals(who, url, tasks, seconds):
     return statistics.median(times)
 
 
-async def round_trip(port, seconds):
-    """The median PING through asyncio with no client library: what no lock can go below."""
+async def round_trip(port, seconds, awake=False):
+    """The median PING through asyncio with no client library. `awake` keeps the loop turning."""
     loop, times = asyncio.get_running_loop(), []
 
     class Bare(asyncio.Protocol):
@@ -95,6 +95,8 @@ async def round_trip(port, seconds):
     while (start := monotonic()) < end:
         reply = loop.create_future()
         transport.write(b"PING\r\n")
+        while awake and not reply.done():
+            await asyncio.sleep(0)
         await reply
         times.append(monotonic() - start)
     transport.close()

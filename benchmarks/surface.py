@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import subprocess
 import sys
 from time import monotonic, process_time
@@ -160,6 +161,9 @@ async def at_rest(url, kind, size):
             await stack.enter_async_context(_holding(blockers))
             for task in await _waiters(locks):
                 stack.callback(task.cancel)
+        start = monotonic()
+        gc.collect()  # or what was allocated above would decide whether one falls in the window
+        collection = monotonic() - start
         await asyncio.sleep(3)
         cpu = process_time()
         await asyncio.sleep(RENEWAL_PERIOD)
@@ -167,7 +171,11 @@ async def at_rest(url, kind, size):
         while (start := monotonic()) < end:
             await asyncio.sleep(0.001)
             stall = max(stall, monotonic() - start - 0.001)
-    return {"CPU, % of a core": 100 * cpu / RENEWAL_PERIOD, "longest loop stall, ms": stall * 1e3}
+    return {
+        "CPU, % of a core": 100 * cpu / RENEWAL_PERIOD,
+        "longest loop stall, ms": stall * 1e3,
+        "a full garbage collection, ms": collection * 1e3,
+    }
 
 
 async def command_line(url, keys):

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import tracemalloc
+from unittest import mock
 
 from aiolock import AsyncRedisLock, _holds, _session
 from tests.support import jobs
@@ -96,3 +97,14 @@ async def test_a_program_ends_with_no_warning_and_no_lock(server):
     async with Worker(jobs.end_abruptly, server.url, flags=["-X", "dev"], stderr=pipe) as worker:
         assert await worker.process.communicate() == (b"2\n", b"")
     assert server.keys() == []
+
+
+async def test_the_loop_sleeps_while_redis_is_slow_to_answer(redis, server):
+    lock = AsyncRedisLock(redis, "name")
+    await visit(lock)
+    selector = asyncio.get_running_loop()._selector
+    with server.frozen(), mock.patch.object(selector, "select", wraps=selector.select) as select:
+        task = asyncio.create_task(visit(lock))
+        await asyncio.sleep(0.5)
+    await task
+    assert select.call_count < 200  # a loop kept awake would turn tens of thousands of times
