@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import Any, cast
 
 import hiredis
+from redis import exceptions
 from redis.asyncio.connection import DefaultParser
 
 from .._errors import LossReason
@@ -18,8 +19,23 @@ _BY_HASH = (b"EVALSHA", hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().
 _IN_FULL = (b"EVAL", SCRIPT)
 
 pack = cast(Callable[[tuple[bytes | str | int, ...]], bytes], hiredis.pack_command)
-# Gives the exceptions that redis-py's users know.
-parse_error: Callable[[str], Exception] = DefaultParser.parse_error
+
+# redis-py 5 knows these only on its Cluster client's own connections.
+_CLUSTER_ERRORS: dict[str, Callable[[str], Exception]] = {
+    "ASK": exceptions.AskError,
+    "CLUSTERDOWN": exceptions.ClusterDownError,
+    "MASTERDOWN": exceptions.MasterDownError,
+    "MOVED": exceptions.MovedError,
+    "TRYAGAIN": exceptions.TryAgainError,
+}
+
+
+def parse_error(text: str) -> Exception:
+    """An error reply, as the exception that redis-py's users know."""
+    code, _, detail = text.partition(" ")
+    if kind := _CLUSTER_ERRORS.get(code):
+        return kind(detail)
+    return cast(Exception, DefaultParser.parse_error(text))
 
 
 def encode(
