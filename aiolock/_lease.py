@@ -139,6 +139,7 @@ class Lease:
             raise
         for ticket in (*tickets, *parked):
             ticket.finish()
+            ticket.loss = None  # a renewal sent behind the adoption finds the old id gone
         holds = [(ticket.name, ticket.id, ticket.fence) for ticket in parked]
         return Voucher(holds, old.weight, old.limit, old.min_hold, old.label).dump()
 
@@ -161,6 +162,8 @@ class Lease:
     def _let_go(self) -> list[Ticket]:
         """End the lease here. Returns the tickets that no other lease shares."""
         if self._released:
+            if self._report:
+                self._report(None)
             return []
         now, reference, unshared, loss = monotonic(), weakref.ref(self), [], None
         for ticket in self._tickets:

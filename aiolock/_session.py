@@ -53,7 +53,8 @@ class Session:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # An empty context, or the request that came first would own our log lines and spans.
-        task = self.loop.create_task(work, name="aiolock", context=contextvars.Context())
+        # Not by the loop's task factory, which may run it before its caller is ready.
+        task = asyncio.Task(work, loop=self.loop, name="aiolock", context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

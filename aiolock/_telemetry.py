@@ -17,7 +17,7 @@ class Observer(Protocol):
     def holding(
         self, name: Name, label: str | None, fence: int, *, block: bool
     ) -> Callable[[LossReason | None], None]:
-        """A hold begins. The result is called once when it ends."""
+        """A hold begins. The result is called when it ends, and again by each later exit."""
 
     def lost(self, label: str | None, reason: LossReason) -> None: ...
 

@@ -113,12 +113,14 @@ class Ticket:
     def _pass_to(self, waiter: "Ticket") -> None:
         """Let in a waiter of this process that is directly behind, with no round trip.
 
-        Until our release arrives and admits it, our own hold keeps everyone else out. So its lease
-        begins as no longer than ours.
+        Until our release arrives and admits it, our own hold stands for it. So the two must be
+        alike, and its lease begins as no longer than ours.
         """
-        if waiter.ahead != self.fence or self.claim.weight < WHOLE or self.claim.min_hold:
+        ours, theirs = self.claim, waiter.claim
+        alike = ours.weight == theirs.weight == WHOLE and ours.ttl == theirs.ttl
+        if waiter.ahead != self.fence or not alike or ours.min_hold:
             return
-        confirmed = min(waiter._confirmed, self._confirmed + self.claim.ttl - waiter.claim.ttl)
+        confirmed = min(waiter._confirmed, self._confirmed)
         if not self.session.link.trouble(self.key) and waiter._enter_unasked(confirmed):
             self._follower, self._verb = waiter, PASS
 
@@ -162,7 +164,7 @@ class Ticket:
     def grace(self) -> float:
         """How long a block that lost this ticket may take to clean up."""
         grace = max(self.claim.margin, _CLEAN_UP)
-        until_free = self._confirmed + self.claim.ttl * 0.999 - monotonic() - 0.005
+        until_free = self._until_free() - 0.005
         if self.loss is LossReason.REMOVED or until_free <= 0:
             return grace  # exclusion is gone already, and cutting a rollback short won't restore it
         return min(grace, until_free)
@@ -265,7 +267,7 @@ class Ticket:
     def _enter_unasked(self, confirmed: float) -> bool:
         """Enter on a lease that runs from `confirmed`, unless it takes a write of our own."""
         claim = self.claim
-        fresh = monotonic() < confirmed + claim.ttl / 2
+        fresh = monotonic() < confirmed + claim.ttl / 3
         if fresh and claim.renew and not claim.min_hold and not self.session.link.replicated:
             self._enter(self.place, confirmed, by_poll=False)
         return self.state is HELD
@@ -298,14 +300,19 @@ class Ticket:
             return
         if self._follower and not isinstance(reply, int):
             self._follower.ask()  # it entered on the strength of this hold
+            if line := self.session.lines.get(self.key):
+                line.first.ahead = 0  # it may have passed the name on already: the run ends here
         if isinstance(reply, Exception):
             self.error = self.error or reply
             self._resent = True
             if self._in_doubt or self._confirmed:
                 return self._set_alarm(monotonic() + 5 * _RETRY)
-        elif isinstance(reply, Lost) and self.granted and not (self._resent or self.loss):
-            self.loss = reply.reason  # had it been resent, the first copy could be the cause
-            self.session.report_loss(self, 0)
+        elif isinstance(reply, Lost) and self.granted:
+            # An earlier copy of the release, or expiry since the exit, would be an innocent cause.
+            innocent = self._resent or self._until_free() <= 0
+            if not (innocent or self.loss):
+                self.loss = reply.reason
+                self.session.report_loss(self, 0)
         self.finish()
 
     # What time does
@@ -360,6 +367,10 @@ class Ticket:
         else:
             at = now + _RETRY
         self.session.watchdog.wake(self, at)
+
+    def _until_free(self) -> float:
+        """Seconds for which Redis is sure to keep the ticket."""
+        return self._confirmed + self.claim.ttl * 0.999 - monotonic()
 
     def _next_look(self, now: float) -> float:
         return min(self._due if self._due > now else now + self.claim.ttl / 4, now + 60)

@@ -73,9 +73,15 @@ class _Observer:
         if block:  # so that the block's own spans are its children
             context.attach(trace.set_span_in_context(span))
 
+        unreported = True
+
         def ended(loss: LossReason | None) -> None:
+            nonlocal unreported
             if trace.get_current_span() is span:  # not `detach`, which fails in another task
                 context.attach(outside)
+            if not unreported:
+                return
+            unreported = False
             if loss:
                 span.set_status(trace.StatusCode.ERROR, f"lost: {loss}")
             self._held.record(monotonic() - start, group)

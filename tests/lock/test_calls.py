@@ -7,7 +7,15 @@ import time
 
 import pytest
 
-from aiolock import AsyncRedisLock, LockBusyError, LockError, LockLostError, LockUnavailableError
+from aiolock import (
+    AsyncRedisLock,
+    AsyncRedisMultiLock,
+    LockBusyError,
+    LockError,
+    LockLostError,
+    LockUnavailableError,
+    adopt,
+)
 from tests.support.waiting import line_up, until, visit
 
 
@@ -139,3 +147,10 @@ def test_errors_are_picklable_siblings(error):
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
     assert copy.name == "a"
     assert type(error).__bases__ == (LockError,)
+
+
+async def test_a_renewal_right_behind_a_detach_is_no_loss(redis):
+    async with AsyncRedisMultiLock(redis, ["a", "b"]) as lease:
+        asyncio.get_running_loop().call_soon(lease._tickets[0].ask)
+        ticket = await lease.detach()
+    assert await visit(adopt(redis, ticket)) == lease.fence

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 
 from aiolock import AsyncRedisLock, AsyncRedisRWLock, LockLostError
 from tests.support.servers import Replicated
-from tests.support.waiting import line_up, queued, until, visit
+from tests.support.waiting import line_up, queued, visit
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,30 @@ async def test_min_hold_is_not_cut_short(redis):
     task.cancel()
 
 
+async def test_a_waiter_with_a_shorter_ttl_does_not_enter_on_a_longer_one(redis, server):
+    """If it hung on entry, the name would stay taken for longer than it asked."""
+    order, lease = [], await AsyncRedisLock(redis, "name").acquire()
+    (task,) = await line_up(redis, "name", [visit(AsyncRedisLock(redis, "name", ttl=20), order)])
+    with server.frozen():
+        leaving = asyncio.create_task(lease.release())
+        await turns()
+        assert not order
+    await asyncio.gather(leaving, task)
+
+
+async def test_a_follower_that_blocks_the_loop_costs_the_leaver_nothing(redis):
+    lock = AsyncRedisLock(redis, "name", ttl=1.5)
+
+    async def hang():
+        with pytest.raises(LockLostError):
+            async with lock:
+                time.sleep(1.6)
+
+    async with lock:
+        (follower,) = await line_up(redis, "name", [hang()])
+    await follower
+
+
 async def test_with_a_replica_the_waiter_needs_an_acknowledged_grant():
     with Replicated(1) as group:
         order, lock = [], AsyncRedisLock(redis := group.primary.client(), "name")
@@ -92,7 +117,7 @@ async def test_the_follower_is_out_when_the_hold_it_entered_on_expires(redis, pr
 
 
 @pytest.mark.parametrize("fault", ["lose_reply", "withhold"])
-async def test_the_follower_keeps_the_name_through_a_lost_release(redis, proxy, server, fault):
+async def test_the_follower_keeps_the_name_through_a_lost_release(redis, proxy, fault):
     lock = AsyncRedisLock(proxy.client(), "name")
     async with lock:
         (follower,) = await line_up(redis, "name", [lock.acquire()])
@@ -106,7 +131,7 @@ async def test_the_follower_keeps_the_name_through_a_lost_release(redis, proxy, 
     await queued(redis, "name", 1)
     await lease.release()
     assert await rival > lease.fence
-    await until(lambda: server.keys() == [])
+    assert not await lock.locked()
 
 
 async def test_the_follower_is_told_if_the_hold_it_entered_on_was_gone(redis):
@@ -132,3 +157,26 @@ async def test_after_a_long_hold_the_waiter_enters_only_if_redis_agrees(redis, m
     assert not order
     await redis.delete("name")
     await waiter
+
+
+async def test_a_run_of_handovers_ends_once_redis_says_that_the_name_is_gone(redis, proxy):
+    order, lock = [], AsyncRedisLock(proxy.client(), "name")
+    lease = await lock.acquire()
+    gates = [asyncio.Event() for _ in range(3)]
+
+    async def hold(n):
+        with contextlib.suppress(LockLostError):
+            async with lock:
+                order.append(n)
+                await gates[n].wait()
+
+    tasks = await line_up(redis, "name", map(hold, range(3)))
+    await redis.set("name", "a rival's")
+    gates[0].set()
+    await lease.release()  # by its reply the name has passed through the first to the second
+    gates[1].set()
+    await asyncio.gather(*tasks[:2])
+    assert 2 not in order
+    gates[2].set()
+    await redis.delete("name")
+    await tasks[2]

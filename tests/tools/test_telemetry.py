@@ -92,3 +92,12 @@ async def test_metrics_are_grouped_by_label_and_never_by_name(redis, sdk):
         "max_hold": 1,
         "removed": 1,
     }
+
+
+async def test_the_hold_span_is_not_current_after_a_release_by_another_task(redis, sdk):
+    tracer, spans, points = sdk
+    async with AsyncRedisLock(redis, "name") as lease:
+        await asyncio.create_task(lease.release())
+    tracer.start_span("after").end()
+    assert spans()[-1].parent is None
+    assert points("aiolock.hold.duration")[0].count == 1
