@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import anyio
+from redis.exceptions import NoPermissionError
 
 from ._call import TIMEOUT, Call, call
 from ._errors import Name, unavailable
 from ._link import INSPECT, PEEK, REVOKE, REVOKE_NOW
 from ._names import MARKER, MAX_NAME, Address, address, as_name
 from ._options import WHOLE, encode
-from ._redis.servers import Servers, scan_keys
+from ._redis.locate import Servers, scan_keys
 from ._session import Session
 
 Mode = Literal["exclusive", "read", "permit"]
@@ -78,10 +79,13 @@ async def scan(
     match = re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + (glob or b"*")
     wanted = (b"held", b"foreign") if glob else (b"held",)
     seen: set[bytes] = set()  # SCAN may repeat a key, and a name may have two
-    # A name can have waiters and no key of its own, so queues are looked for too.
-    matches = [match] if match.endswith(b"*") else [match, match + MARKER + b"??????"]
+    # A name can have waiters and no key of its own, so queues are looked for too. A plain "text*"
+    # finds just the right ones; any other pattern could match a queue by its suffix alone.
+    plain = re.fullmatch(rb"[^][*?\\~]*\*", glob or b"*")
+    matches = [match] if plain else [match, match + MARKER + b"??????"]
     async with aclosing(scan_keys(servers, matches, pattern or "*")) as pages:
-        async for keys in pages:
+        async for matched, found in pages:
+            keys = found if matched == matches[-1] else [k for k in found if MARKER not in k]
             queued = {key.partition(MARKER)[0] for key in keys if MARKER in key}
             names = {key.partition(MARKER)[0] for key in keys} - seen
             places = [
@@ -89,30 +93,35 @@ async def scan(
                 for key in sorted(names)
                 if len(prefix) < len(key) <= MAX_NAME
             ]
-            peeks = await _call_all(session(), PEEK, places)
             places = [
                 where
-                for where, peek in zip(places, peeks, strict=True)
+                for where, peek in await _call_all(session(), PEEK, places)
                 if peek.fields[0] in wanted or where[1] in queued
             ]
             seen.update(where[1] for where in places)
             reports = await _call_all(session(), INSPECT, places)
-            locks = [_describe(where[0], r) for where, r in zip(places, reports, strict=True)]
-            yield Page(len(keys), [lock for lock in locks if lock.locked or lock.waiters])
+            locks = [_describe(where[0], report) for where, report in reports]
+            yield Page(len(found), [lock for lock in locks if lock.locked or lock.waiters])
 
 
-async def _call_all(session: Session, verb: bytes, places: list[Address]) -> list[Call]:
+async def _call_all(
+    session: Session, verb: bytes, places: list[Address]
+) -> list[tuple[Address, Call]]:
+    """The answered calls, less those on keys that SCAN shows but the ACL does not let us read."""
     requests = [Call(session.link, verb, key, queue, b"", b"") for _, key, queue in places]
     try:
         with anyio.move_on_after(TIMEOUT):
             for request in reversed(requests):
                 await asyncio.shield(request.reply)
-        for (name, key, _), request in zip(places, requests, strict=True):
+        answered = []
+        for where, request in zip(places, requests, strict=True):
             if not request.reply.done():
-                raise unavailable(name, session.link.trouble(key))
-            if isinstance(error := request.reply.result(), Exception):
-                raise unavailable(name, error)
-        return requests
+                raise unavailable(where[0], session.link.trouble(where[1]))
+            if not isinstance(reply := request.reply.result(), Exception):
+                answered.append((where, request))
+            elif not (isinstance(reply, NoPermissionError) and "key" in str(reply)):
+                raise unavailable(where[0], reply)
+        return answered
     finally:
         for request in requests:
             request.reply.cancel()

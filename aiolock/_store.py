@@ -13,8 +13,9 @@ from ._names import address
 from ._options import MIN_TTL, WHOLE, Claim, Duration, count, encode, flag, seconds
 from ._redis.channel import Channel
 from ._redis.cluster import ClusterLink
+from ._redis.locate import locate
 from ._redis.quorum import QuorumLink
-from ._redis.servers import ClusterMap, locate
+from ._redis.shards import ClusterMap
 from ._session import Session, session_for
 
 Client = Redis | RedisCluster

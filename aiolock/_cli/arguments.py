@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import NoReturn
@@ -43,6 +44,8 @@ example:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse quotes the word that it did not understand, which may be a password.
+        message = re.sub(r""":? ['"].*?(?= \(choose from|$)""", "", message)
         complain(f"{message} (see {self.prog} --help)")
         raise SystemExit(_USAGE)
 

@@ -31,6 +31,8 @@ async def connect(url: str) -> Client:
     mode = hello[hello.index(b"mode") + 1]
     if mode == b"sentinel":
         raise ValueError("that server is a sentinel; use redis+sentinel://host:port/SERVICE")
+    if mode == b"cluster" and url.startswith("unix:"):
+        raise ValueError("that server is a Cluster node; use redis://host:port")
     return RedisCluster.from_url(url) if mode == b"cluster" else client
 
 

@@ -13,7 +13,9 @@ from redis import exceptions
 
 from .._errors import LockError
 from .._primitives import AsyncRedisRWLock
-from .._redis.servers import FAILURES, Shard, locate, primaries
+from .._redis.locate import locate, primaries
+from .._redis.servers import FAILURES
+from .._redis.shards import Shard
 from .._redis.wire import Wire
 from .._store import RedisStore
 from .output import print_json, print_table, printable

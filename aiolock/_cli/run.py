@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import cast
 
 import anyio
@@ -72,6 +72,7 @@ class _Job:
                 stderr=None,
                 env=os.environ | {"AIOLOCK_FENCE": str(lease.fence)},
                 start_new_session=True,
+                pass_fds=list(_inherited()),
             )
         except OSError as error:
             complain(f"cannot run {self._command[0]}: {error.strerror}")
@@ -102,3 +103,11 @@ class _Job:
             os.killpg(self._process.pid, number)
             return True
         return False
+
+
+def _inherited() -> Iterator[int]:
+    """The descriptors that our caller left open for the command, as with `<(...)`."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            if os.get_inheritable(descriptor):
+                yield descriptor

@@ -1,7 +1,5 @@
 """The link to one primary: batching, acknowledgement by replicas, reconnecting and resending."""
 
-import asyncio
-import ssl
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
@@ -9,9 +7,9 @@ from typing import Any
 
 from redis import exceptions
 
-from .._backoff import Backoff
 from .._link import BEAT, PASS, Host, Sender
 from .._telemetry import log
+from .dialer import Dialer, is_passing, is_refusal
 from .listener import Listener
 from .protocol import Request, decode, encode
 from .replicas import Replicas
@@ -21,8 +19,7 @@ from .wire import Wire
 
 _BATCH = 32  # requests in one write. Redis works on one batch while Python builds the next
 _BURST = 512  # requests written in one turn of the loop, after an outage
-_RECONNECT = Backoff(0.01, 0.25)
-_PASSING = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
+_SWAMPED = 1000
 
 
 @dataclass(slots=True)
@@ -38,7 +35,6 @@ class Channel:
 
     def __init__(self, host: Host, server: Server, replicas: int | None, notify: bool) -> None:
         self._host = host
-        self._server = server
         self._replicas = Replicas(replicas)
         self._notify = notify
         self._wire: Wire | None = None
@@ -47,21 +43,25 @@ class Channel:
         self._flights: deque[Flight] = deque()
         self._vigil = Vigil(host.loop, self._flights)
         self._cached = False  # whether the server should have the script
-        self._connecting: asyncio.Task[None] | None = None
+        self._dialer = Dialer(host, server, self._replicas, self._connected, self._not_connected)
         self._beats_down = 0
-        self._failures = self._timeouts = 0  # since the last good reply
-        self._error: Exception | None = None
-        self._closed = False
+        self._timeouts = 0  # of a wire, since the last good reply
+        self.error: Exception | None = None
 
     @property
     def replicated(self) -> bool:
         return self._replicas.needed > 0
 
+    @property
+    def swamped(self) -> bool:
+        """Whether requests have piled up for a server that cannot be reached."""
+        return self._wire is None and len(self._backlog) > _SWAMPED
+
     def submit(self, sender: Sender, verb: bytes) -> None:
         backlog = self._backlog
         backlog.append((sender, verb))
         if self._wire is None:
-            self._start_connecting()
+            self._dialer.start()
         elif len(backlog) >= _BATCH:
             self._flush()
         elif verb is PASS:
@@ -81,24 +81,23 @@ class Channel:
         return self._listener is not None and self._listener.subscribed
 
     def trouble(self, key: bytes) -> Exception | None:
-        if self._error is None and (self._wire.quiet if self._wire else self._beats_down >= 3):
+        if self.error is None and (self._wire.quiet if self._wire else self._beats_down >= 3):
             return exceptions.TimeoutError("Redis is not answering")
-        return self._error
+        return self.error
 
     def beat(self) -> None:
         self._vigil.beat()
         if self._wire:
-            self._wire.beat(self._patience() / BEAT, self._replicas.ping, self._pinged)
+            patience = min(1.5 ** min(self._timeouts, 6), 10)  # a slow server gets ever more
+            self._wire.beat(patience / BEAT, self._replicas.ping, self._pinged)
         elif self._backlog:
             self._beats_down += 1
-            self._start_connecting()  # in case the application cancelled every task
+            self._dialer.beat()
         if self._listener:
             self._listener.beat()
 
     def close(self) -> None:
-        self._closed = True
-        if self._connecting:
-            self._connecting.cancel()
+        self._dialer.close()
         self._hang_up()
 
     # Sending and settling
@@ -150,10 +149,10 @@ class Channel:
             for i, reply in enumerate(results if type(results) is list else [results]):
                 if type(reply) is list:
                     reply = results[i] = decode(reply)
-                if isinstance(reply, Exception) and _passes(reply):
+                if isinstance(reply, Exception) and is_passing(reply):
                     return self._wire.fail(reply)
         self._flights.popleft()
-        self._error, self._failures, self._timeouts = None, 0, 0
+        self.error, self._dialer.failures, self._timeouts = None, 0, 0
         for i, call in enumerate(flight.calls):
             if type(results := replies[i]) is list:
                 self._deliver(call, results, flight.sent)
@@ -178,67 +177,41 @@ class Channel:
     def _pinged(self, replies: list[Any]) -> None:
         self._replicas.recount(replies)
         if not (self._flights or self._backlog):
-            self._error = None
+            self.error = None
 
     # Connecting
 
-    def _patience(self) -> float:
-        """Seconds to wait for any sign of life: short, but a slow server gets ever more."""
-        return float(min(1.5 ** min(self._timeouts, 6), 10))
+    def _connected(self, wire: Wire) -> None:
+        wire.on_break = self._broken
+        self._backlog = current(self._backlog, in_doubt=False)
+        self._wire, self._cached, self._beats_down = wire, False, 0
+        self._flush()
 
-    def _start_connecting(self) -> None:
-        if not self._closed and (self._connecting is None or self._connecting.done()):
-            self._connecting = self._host.spawn(self._connect())
-
-    async def _connect(self) -> None:
-        while self._backlog and not self._closed and self._wire is None:
-            if self._failures > 1:
-                await asyncio.sleep(_RECONNECT.delay(self._failures - 2))
-            try:
-                wire = await self._open()
-            except Exception as error:  # a credential provider may raise anything
-                self._failed(error)
-                if is_refusal(error):
-                    requests, self._backlog = self._backlog, []
-                    self._deliver(requests, [error] * len(requests), monotonic())
-                self._reroute()
-            else:
-                wire.on_break = self._broken
-                self._backlog = current(self._backlog, in_doubt=False)
-                self._wire, self._cached, self._beats_down = wire, False, 0
-                self._flush()
-
-    async def _open(self) -> Wire:
-        wire = None
-        try:
-            async with asyncio.timeout(self._patience()):
-                wire = await self._server.connect()
-                await self._replicas.survey(self._server, wire)
-            if self._closed or wire.error:
-                raise wire.error or exceptions.ConnectionError("closed while connecting")
-        except BaseException as error:
-            if wire:
-                wire.close()
-            if isinstance(error, TimeoutError):
-                raise exceptions.TimeoutError("timed out connecting to Redis") from None
-            raise
-        return wire
+    def _not_connected(self, error: Exception) -> None:
+        self._failed(error)
+        if is_refusal(error):
+            requests, self._backlog = self._backlog, []
+            self._deliver(requests, [error] * len(requests), monotonic())
+        self._reroute()
+        if self._backlog:
+            self._dialer.start()
 
     def _broken(self, error: Exception) -> None:
         self._failed(error)
+        self._timeouts += isinstance(error, exceptions.TimeoutError)
         self._hang_up()
         unanswered = [request for f in self._flights for call in f.calls for request in call]
         self._flights.clear()
         self._backlog[:0] = current(unanswered, in_doubt=True)
         self._reroute()
-        self._start_connecting()
+        if self._backlog:
+            self._dialer.start()
         self._host.recheck()  # Redis may have restarted
 
     def _failed(self, error: Exception) -> None:
         log.debug("connection to Redis failed: %s", error)
-        self._error = error
-        self._failures += 1
-        self._timeouts += isinstance(error, exceptions.TimeoutError)
+        self.error = error
+        self._dialer.failures += 1
 
     def _reroute(self) -> None:
         """The server cannot be reached: drop the requests that nobody needs any more."""
@@ -255,22 +228,3 @@ def current(requests: list[Request], *, in_doubt: bool) -> list[Request]:
     """What the senders of unanswered requests want sent now."""
     renewed = [(sender, sender.again(verb, in_doubt=in_doubt)) for sender, verb in requests]
     return [(sender, verb) for sender, verb in renewed if verb]
-
-
-def _passes(error: Exception) -> bool:
-    """Whether an error reply is about the server's present state, so worth a new connection."""
-    return isinstance(
-        error,
-        exceptions.ConnectionError  # loading, or a token that has expired
-        | exceptions.ReadOnlyError
-        | exceptions.ClusterDownError,
-    ) or str(error).startswith(_PASSING)
-
-
-def is_refusal(error: Exception) -> bool:
-    """Whether connecting again would fail the same way."""
-    if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
-        return True
-    if isinstance(error.__context__, ssl.SSLCertVerificationError):
-        return True
-    return not (_passes(error) or isinstance(error, exceptions.TimeoutError | OSError))

@@ -7,9 +7,11 @@ from redis import exceptions
 from redis.crc import key_slot
 
 from .._link import Host, Sender
-from .channel import Channel, Flight, current, is_refusal
+from .channel import Channel, Flight, current
+from .dialer import is_refusal
 from .protocol import Request, pack
-from .servers import ClusterMap, Endpoint, Shard
+from .servers import Endpoint
+from .shards import ClusterMap, Shard
 
 _ASKING = pack(("ASKING",))
 _PAUSE = 0.025  # seconds between attempts on a slot that is half moved
@@ -121,7 +123,7 @@ class ShardChannel(Channel):
         """Redis refuses several keys in a moving slot unless all exist, but never refuses one."""
         if self._wire is None:  # the ordinary way connects, and is redirected back here
             self._backlog += call
-            self._start_connecting()
+            self._dialer.start()
         elif call := current(call, in_doubt=False):
             self._send([call], before, name_only=True)
 

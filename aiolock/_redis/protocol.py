@@ -35,7 +35,7 @@ def parse_error(text: str) -> Exception:
     code, _, detail = text.partition(" ")
     if kind := _CLUSTER_ERRORS.get(code):
         return kind(detail)
-    return cast(Exception, DefaultParser.parse_error(text))
+    return cast(Callable[[str], Exception], DefaultParser.parse_error)(text)
 
 
 def encode(

@@ -43,7 +43,8 @@ class Part(Call):
     __slots__ = ("_sender", "_until", "server")
 
     def __init__(self, server: Channel, sender: Sender, verb: bytes, until: float = 0) -> None:
-        self.server, self._sender, self._until = server, sender, until
+        # What a server that stays away is not told, it forgets by expiry.
+        self.server, self._sender, self._until = server, sender, 0 if server.swamped else until
         super().__init__(server, verb, sender.key, sender.queue, sender.id, sender.terms)
 
     def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
@@ -52,7 +53,8 @@ class Part(Call):
             if in_doubt:
                 self._sender.again(verb, in_doubt=True)
             verb = BURYING[verb] if self.in_doubt else verb
-            return verb if monotonic() < self._until + HAUNT * (BURYING[verb] is verb) else None
+            until = self._until + HAUNT * (BURYING[verb] is verb)
+            return verb if monotonic() < until or not self.reply.done() else None
         if verb in (RENEW, CHECK, PEEK) and self.reply.done():
             return None
         return verb if self._sender.again(verb, in_doubt=in_doubt) else None
@@ -134,20 +136,21 @@ class QuorumLink:
             await self._collect(written, lambda: _count(written, Report) >= self._majority)
             if _count(written, Report) >= self._majority:
                 return fence
-            reply = Busy(self._no_majority())
+            reply = self._refusal(written) or Busy(self._no_majority())
         else:
-            reply = self._refusal(parts, sum(self._votes(marker, markers) for marker in known))
+            voters = sum(self._votes(marker, markers) for marker in known)
+            cause = self._no_majority() if voters < self._majority else None
+            reply = self._refusal(parts) or self._refusal(asked) or Busy(cause)
         for part in parts:
             if not isinstance(_replies([part])[0], Busy) or part.in_doubt:
                 verb = BURY if part.in_doubt else RELEASE
-                Part(part.server, sender, verb, monotonic() + self._max_ttl)
+                Part(part.server, sender, verb, monotonic() + self._max_ttl).reply.cancel()
         return reply
 
-    def _refusal(self, parts: list[Part], voters: int) -> Reply:
-        errors = [reply for reply in _replies(parts) if isinstance(reply, Exception)]
-        if len(parts) - len(errors) < self._majority:
-            return errors[0]
-        return Busy(self._no_majority() if voters < self._majority else None)
+    def _refusal(self, calls: Sequence[Call]) -> Exception | None:
+        """The error, if so many servers answered with one that no majority is left."""
+        errors = [reply for reply in _replies(calls) if isinstance(reply, Exception)]
+        return errors[0] if len(calls) - len(errors) < self._majority else None
 
     async def _renew(self, sender: Sender, parts: list[Part], *, spread: bool) -> Reply:
         await self._collect(parts)
@@ -211,14 +214,15 @@ class QuorumLink:
         enough: Callable[[], bool] = lambda: False,
         servers: Sequence[Channel] = (),
     ) -> None:
-        """Wait for `enough`, or for every server that is answering."""
+        """Wait for `enough`, or for each server that answers; with no majority, that still may."""
         start = monotonic()
         while not enough():
-            doubted = self.trouble(b"") and monotonic() < start + _SECOND_CHANCE
+            needy, early = self.trouble(b""), monotonic() < start + _SECOND_CHANCE
             awaited = [
                 call.reply
                 for call, server in zip(calls, servers or self._servers, strict=True)
-                if not call.reply.done() and (doubted or not server.trouble(b""))
+                if not call.reply.done()
+                and (early or not server.error if needy else not server.trouble(b""))
             ]
             if not awaited:
                 break

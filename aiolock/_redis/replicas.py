@@ -1,6 +1,7 @@
 """How many replicas must acknowledge a write before it counts."""
 
 import re
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -12,7 +13,6 @@ from .servers import Server
 from .wire import Wire
 
 _ACK_MILLISECONDS = 500
-_MOURNING = 3.0  # seconds without a replica before a primary that nobody vouches for is trusted
 _MAX_LAG = 2  # seconds; a replica reports every second
 _FIRST_WRITES = 2**16  # bytes; past them, a replica at offset 0 is loading and not just new
 
@@ -32,18 +32,17 @@ class Replicas:
     async def survey(self, server: Server, wire: Wire) -> None:
         """Settle the number for a new connection. Only this ever lowers it."""
         if not self._auto:
-            if self.needed:
-                await server.vouch(wire)
+            with suppress(exceptions.ResponseError):  # a missing password shows only on a command
+                await wire.call("PING")
             return
         # In this order: a replica promoted after the count is in it, and one promoted before it
         # is known to whoever promoted it.
         attached = await self._count(wire)
-        expected = await server.vouch(wire)
-        if expected is None:
-            mourned = self._short_since and monotonic() > self._short_since + _MOURNING
-            expected = 0 if mourned else self.needed
-        needed = max(attached, expected) if self._auto else 0
+        short_for = monotonic() - self._short_since if self._short_since else 0
+        expected = await server.vouch(wire, short_for)
+        needed = max(attached, self.needed if expected is None else expected) if self._auto else 0
         if needed < self.needed:
+            self._short_since = None
             log.warning("Redis has %d replicas, not %d; locks go on without", needed, self.needed)
         self.needed = needed
 

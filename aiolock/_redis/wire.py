@@ -65,16 +65,21 @@ class Wire(asyncio.Protocol):
             self._transport.write(data)
 
     async def call(self, *command: bytes | str | int) -> Any:
+        return (await self.pipeline(command))[0]
+
+    async def pipeline(self, *commands: tuple[bytes | str | int, ...]) -> list[Any]:
+        """The replies, in one round trip. Raises the first error among them."""
         if self.error:
             raise self.error
         replies: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._calls.add(replies)
         replies.add_done_callback(self._calls.discard)
-        self.send(pack(command), 1, lambda got: None if replies.done() else replies.set_result(got))
-        (reply,) = await replies
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        data = b"".join(map(pack, commands))
+        self.send(data, len(commands), lambda r: None if replies.done() else replies.set_result(r))
+        for reply in await replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies.result()
 
     @property
     def quiet(self) -> bool:

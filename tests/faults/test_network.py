@@ -155,3 +155,11 @@ async def test_nobody_notices_a_failed_subscriber(redis, server, proxy, fault, c
     await asyncio.gather(*tasks)
     assert order == [0, 1, 2]
     assert not caplog.records
+
+
+async def test_a_connection_attempt_that_hangs_delays_no_other(proxy):
+    with proxy.black_hole():
+        task = asyncio.create_task(visit(AsyncRedisLock(proxy.client(), "name", wait=6)))
+        await asyncio.sleep(3)
+        proxy.silence()
+    assert await asyncio.wait_for(task, 1.7)  # a fresh attempt starts every second

@@ -49,6 +49,11 @@ async def test_run_passes_on_words_fence_and_status_with_no_shell(server):
     assert server.keys() == []
 
 
+def test_run_passes_on_open_descriptors(server):
+    script = '"$0" -m aiolock --url "$1" run name -- cat <(echo hello)'
+    assert subprocess.check_output(["bash", "-c", script, sys.executable, server.url]) == b"hello\n"
+
+
 async def test_each_failure_has_its_status_and_one_line(redis, server, tmp_path):
     async def fails(*words, url=server.url):
         status, out, err = await aiolock(url, *words)
@@ -58,6 +63,8 @@ async def test_each_failure_has_its_status_and_one_line(redis, server, tmp_path)
 
     async with AsyncRedisLock(redis, "name"):
         assert await fails("run", "--wait", "0", "name", "--", "true") == 75
+    assert await fails("-u", "redis://:hunter2@host", "ls") == 2
+    assert await fails("-a", "hunter2", "ls") == 2
     assert await fails("run", "name", "--", str(tmp_path / "missing")) == 127
     assert await fails("run", "name", "--", str(tmp_path)) == 126
     assert await fails("run", "--max-hold", "0.1", "name", "--", "sleep", "60") == 70

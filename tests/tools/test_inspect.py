@@ -100,3 +100,20 @@ async def test_a_fence_revokes_only_the_holder_that_was_looked_at(client):
     assert await store.revoke("name", fence=first.fence)
     await until(lambda: not first.valid, 5)
     await second.extend()
+
+
+async def test_a_pattern_matches_names_and_not_their_queues(client):
+    store, reader = RedisStore(client), AsyncRedisRWLock(client, "job:a").read()
+    async with reader:
+        second = await reader.acquire()
+        for pattern, found in [("*lock*", 0), ("job:*[0-7]", 0), ("job:a~*", 0), ("*:a", 1)]:
+            assert len([lock async for lock in store.scan(pattern)]) == found
+        await second.release()
+
+
+async def test_scan_passes_over_keys_that_the_acl_forbids(server):
+    server.admin.execute_command("ACL", "SETUSER", "app", "on", ">p", "~lock:*", "+@all")
+    server.admin.set("session:1", "data")
+    store = RedisStore(server.client(username="app", password="p"))
+    async with AsyncRedisLock(store, "lock:a"):
+        assert [lock.name async for lock in store.scan()] == ["lock:a"]

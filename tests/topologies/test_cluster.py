@@ -94,3 +94,18 @@ async def test_a_lost_replica_is_given_up_once_the_cluster_agrees(caplog):
             await lock.acquire(wait=1)
         await visit(lock)
         assert "locks go on without" in caplog.text
+
+
+async def test_a_frozen_replica_is_given_up_only_while_the_other_primaries_answer():
+    with Cluster(replicas=1, timeout=60_000) as cluster:
+        client, owner = cluster.client(), cluster.owner("name")
+        replica = cluster.replica_of(owner)
+        others = [server for server in cluster.servers if server not in (owner, replica)]
+        async with AsyncRedisLock(client, "{name}:held", ttl=60):
+            with replica.frozen():
+                with contextlib.ExitStack() as cut_off:
+                    for server in others:
+                        cut_off.enter_context(server.frozen())
+                    with pytest.raises(LockUnavailableError):
+                        await visit(AsyncRedisLock(client, "name", wait=5))
+                await visit(AsyncRedisLock(client, "name", wait=20))

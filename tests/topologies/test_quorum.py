@@ -15,6 +15,7 @@ from aiolock import (
     QuorumStore,
     adopt,
 )
+from tests.support.proxy import Proxy
 from tests.support.servers import Quorum
 from tests.support.waiting import overlaps, until, visit
 
@@ -128,3 +129,30 @@ async def test_what_a_quorum_refuses(quorum):
     one_server = QuorumStore([quorum.servers[0].client() for _ in range(3)])
     with pytest.raises(LockUnavailableError, match="twice"):
         await visit(AsyncRedisLock(one_server, "name"))
+
+
+async def test_releases_for_a_dead_server_do_not_pile_up(quorum, monkeypatch):
+    monkeypatch.setattr("aiolock._redis.channel._SWAMPED", 20)
+    store = quorum.store()
+    quorum.servers[2].kill()
+    for _ in range(200):
+        await visit(AsyncRedisLock(store, "name"))
+    await until(lambda: len(store._session().link._servers[2]._backlog) <= 25, 3)
+
+
+async def test_servers_that_are_slow_to_connect_are_waited_for(quorum):
+    with contextlib.ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(server.port)) for server in quorum.servers]
+        lock = AsyncRedisLock(QuorumStore([proxy.client() for proxy in proxies]), "name", wait=0)
+        with proxies[0].black_hole(), proxies[1].black_hole():
+            task = asyncio.create_task(visit(lock))
+            await asyncio.sleep(0.5)
+        assert await task
+
+
+async def test_an_acl_without_the_marker_is_named_as_the_cause(quorum):
+    for server in quorum.servers:
+        server.admin.execute_command("ACL", "SETUSER", "app", "on", ">p", "~lock:*", "+@all")
+    store = QuorumStore([s.client(username="app", password="p") for s in quorum.servers])
+    with pytest.raises(LockUnavailableError, match="NoPermissionError"):
+        await visit(AsyncRedisLock(store, "lock:name", wait=None))

@@ -3,9 +3,10 @@ import contextlib
 import time
 
 import pytest
+from redis.asyncio import Sentinel
 
 from aiolock import AsyncRedisLock, LockError, LockUnavailableError
-from tests.support.servers import Monitored
+from tests.support.servers import HOST, Monitored
 from tests.support.waiting import line_up, overlaps, until, visit
 
 
@@ -57,14 +58,45 @@ async def test_no_name_is_held_twice_during_a_switchover(group):
     assert fences == sorted(set(fences))
 
 
-async def test_a_lost_replica_is_given_up_only_on_sentinels_word(group, caplog):
-    lock = AsyncRedisLock(group.client(), "name", wait=5)
-    async with AsyncRedisLock(lock._store, "keeps the session"):
-        with contextlib.ExitStack() as frozen:
-            for sentinel in group.sentinels:
-                frozen.enter_context(sentinel.frozen())
-            group.servers[1].kill()
-            with pytest.raises(LockUnavailableError):
-                await visit(lock)
-        await (await lock.acquire(wait=20)).release()
+@pytest.mark.parametrize(("listed", "reachable"), [(3, 0), (3, 1), (1, 1)])
+async def test_a_lost_replica_is_given_up_only_on_a_majoritys_word(listed, reachable, caplog):
+    """A sentinel on the wrong side of a partition also misses the replica."""
+    with Monitored(1) as group:
+        sentinels = [(HOST, sentinel.port) for sentinel in group.sentinels[:listed]]
+        client = Sentinel(sentinels).master_for("locks")
+        async with AsyncRedisLock(client, "keeps the session"):
+            with contextlib.ExitStack() as frozen:
+                for sentinel in group.sentinels[reachable:]:
+                    frozen.enter_context(sentinel.frozen())
+                group.servers[1].kill()
+                with pytest.raises(LockUnavailableError):
+                    await visit(AsyncRedisLock(client, "name", wait=5))
+            await visit(AsyncRedisLock(client, "name", wait=20))
     assert "locks go on without" in caplog.text
+
+
+async def test_a_frozen_replica_is_given_up_long_before_sentinel_calls_it_down(group):
+    configure(group, "down-after-milliseconds", 60_000)
+    client = group.client()
+    async with AsyncRedisLock(client, "held") as lease:
+        with group.servers[1].frozen():
+            await visit(AsyncRedisLock(client, "name", wait=15))
+            await lease.extend()
+
+
+@pytest.mark.parametrize("group", [2], indirect=True)
+async def test_locks_work_while_the_other_replica_is_slow_to_follow(group):
+    configure(group, "failover-timeout", 180_000)
+    old, *replicas = group.servers
+    for replica in replicas:
+        replica.admin.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
+    client = group.client()
+    async with AsyncRedisLock(client, "held") as lease:
+        old.kill()
+        await visit(AsyncRedisLock(client, "name", wait=15))
+        await lease.extend()
+
+
+def configure(group, option, value):
+    for sentinel in group.sentinels:
+        sentinel.admin.execute_command("SENTINEL", "SET", "locks", option, value)
