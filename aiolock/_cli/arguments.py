@@ -45,7 +45,7 @@ example:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse quotes the word that it did not understand, which may be a password.
-        message = re.sub(r""":? ['"].*?(?= \(choose from|$)""", "", message)
+        message = re.sub(r""":? ['"].*?(?= \(choose from|$)""", "", message, count=1)
         complain(f"{message} (see {self.prog} --help)")
         raise SystemExit(_USAGE)
 

@@ -81,12 +81,14 @@ async def test_a_follower_that_blocks_the_loop_costs_the_leaver_nothing(redis):
     lock = AsyncRedisLock(redis, "name", ttl=1.5)
 
     async def hang():
-        with pytest.raises(LockLostError):
+        with contextlib.suppress(LockLostError):
             async with lock:
-                time.sleep(1.6)
+                time.sleep(1.3)  # past the leaver's expiry, while it still waits for its release
 
-    async with lock:
+    async with lock as lease:
         (follower,) = await line_up(redis, "name", [hang()])
+        await asyncio.sleep(0.3)
+    assert await lease.wait_lost() == "released"
     await follower
 
 
