@@ -16,14 +16,14 @@ TIMEOUT = 2.0
 class Call:
     """A request in flight. `reply` resolves to the reply; cancel it to stop the resending."""
 
-    __slots__ = ("id", "in_doubt", "key", "queue", "reply", "sent", "terms")
+    __slots__ = ("born", "id", "in_doubt", "key", "queue", "reply", "sent", "terms")
 
     def __init__(
         self, link: Link, verb: bytes, key: bytes, queue: bytes, ticket_id: bytes, terms: bytes
     ) -> None:
         self.key, self.queue, self.id, self.terms = key, queue, ticket_id, terms
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.sent = 0.0
+        self.born = self.sent = 0.0
         self.in_doubt = False
         link.submit(self, verb)
 

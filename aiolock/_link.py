@@ -67,6 +67,7 @@ class Sender(Protocol):
     queue: bytes
     id: bytes
     terms: bytes
+    born: float  # no request with its id was sent before this
 
     def answer(self, verb: bytes, reply: Reply, sent: float) -> None:
         """Take the reply to a request that Redis ran no earlier than `sent`."""

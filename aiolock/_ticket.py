@@ -36,9 +36,9 @@ class Holder(Protocol):
 class Ticket:
     __slots__ = (
         "_again", "_confirmed", "_due", "_early_deadline", "_ends", "_follower", "_in_doubt",
-        "_resent", "_verb", "ahead", "asking", "backoff", "busy", "changed", "claim", "deadline",
-        "error", "fence", "granted", "holders", "id", "key", "loss", "name", "place", "queue",
-        "session", "slot", "state", "terms", "valid_until",
+        "_resent", "_verb", "ahead", "asking", "backoff", "born", "busy", "changed", "claim",
+        "deadline", "error", "fence", "granted", "holders", "id", "key", "loss", "name", "place",
+        "queue", "session", "slot", "state", "terms", "valid_until",
     )  # fmt: skip
 
     def __init__(
@@ -55,6 +55,7 @@ class Ticket:
         self.name, self.key, self.queue = address
         self.id = session.new_id()
         self.terms = claim.terms % session.process
+        self.born = monotonic()
         session.link.submit(self, verb)  # first, so that the rest is done while Redis works
         self.session = session
         self.claim = claim
@@ -78,7 +79,7 @@ class Ticket:
         self._again = False  # something happened that the request in flight cannot know of
         self.asking = True
         session.tickets[self.id] = self
-        session.watchdog.wake(self, min(answer_by, monotonic() + min(claim.ttl / 4, 1)))
+        session.watchdog.wake(self, min(answer_by, self.born + min(claim.ttl / 4, 1)))
 
     # What the owner does
 

@@ -1,5 +1,6 @@
 """The link to one primary: batching, acknowledgement by replicas, reconnecting and resending."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
@@ -19,7 +20,6 @@ from .wire import Wire
 
 _BATCH = 32  # requests in one write. Redis works on one batch while Python builds the next
 _BURST = 512  # requests written in one turn of the loop, after an outage
-_SWAMPED = 1000
 
 
 @dataclass(slots=True)
@@ -47,15 +47,11 @@ class Channel:
         self._beats_down = 0
         self._timeouts = 0  # of a wire, since the last good reply
         self.error: Exception | None = None
+        self.down_since = monotonic()  # nothing was written after it; infinite while connected
 
     @property
     def replicated(self) -> bool:
         return self._replicas.needed > 0
-
-    @property
-    def swamped(self) -> bool:
-        """Whether requests have piled up for a server that cannot be reached."""
-        return self._wire is None and len(self._backlog) > _SWAMPED
 
     def submit(self, sender: Sender, verb: bytes) -> None:
         backlog = self._backlog
@@ -182,7 +178,7 @@ class Channel:
     # Connecting
 
     def _connected(self, wire: Wire) -> None:
-        wire.on_break = self._broken
+        wire.on_break, self.down_since = self._broken, math.inf
         self._backlog = current(self._backlog, in_doubt=False)
         self._wire, self._cached, self._beats_down = wire, False, 0
         self._flush()
@@ -222,6 +218,7 @@ class Channel:
             if end:
                 end.close()
         self._wire = self._listener = None
+        self.down_since = monotonic()
 
 
 def current(requests: list[Request], *, in_doubt: bool) -> list[Request]:

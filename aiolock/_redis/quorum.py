@@ -43,8 +43,7 @@ class Part(Call):
     __slots__ = ("_sender", "_until", "server")
 
     def __init__(self, server: Channel, sender: Sender, verb: bytes, until: float = 0) -> None:
-        # What a server that stays away is not told, it forgets by expiry.
-        self.server, self._sender, self._until = server, sender, 0 if server.swamped else until
+        self.server, self._sender, self._until = server, sender, until
         super().__init__(server, verb, sender.key, sender.queue, sender.id, sender.terms)
 
     def again(self, verb: bytes, *, in_doubt: bool) -> bytes | None:
@@ -53,8 +52,9 @@ class Part(Call):
             if in_doubt:
                 self._sender.again(verb, in_doubt=True)
             verb = BURYING[verb] if self.in_doubt else verb
-            until = self._until + HAUNT * (BURYING[verb] is verb)
-            return verb if monotonic() < until or not self.reply.done() else None
+            expired = monotonic() > self._until + HAUNT * (BURYING[verb] is verb)
+            never_there = self.server.down_since < self._sender.born
+            return None if (expired or never_there) and self.reply.done() else verb
         if verb in (RENEW, CHECK, PEEK) and self.reply.done():
             return None
         return verb if self._sender.again(verb, in_doubt=in_doubt) else None

@@ -78,12 +78,12 @@ class Seat(contextlib.ExitStack):
             proxy.reset()
 
     def lose_replies(self, rng):
-        for verb in rng.sample([b"wait", b"try", b"release", b"renew", b"rest"], 3):
+        for verb in rng.sample([b"wait", b"try", b"release", b"pass", b"renew", b"rest"], 3):
             self._spring(Proxy.lose_reply, verb)
 
     def late_requests(self, rng):
         """Late, but within the shortest ttl, for which a withdrawal is remembered."""
-        for verb in rng.sample([b"wait", b"try", b"release", b"renew"], 2):
+        for verb in rng.sample([b"wait", b"try", b"release", b"pass", b"renew"], 2):
             traps = self._spring(Proxy.withhold, verb)
             sleep(rng.random() * 0.3)
             for trap in traps:

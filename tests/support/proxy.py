@@ -105,8 +105,9 @@ class _Pipe:
         self.proxy, self.client, self.server = proxy, client, server
         self.silent = self.subscriber = False
         self.trap = None
+        for end in (client, server):  # before any thread, which may close both
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for source, sink in ((client, server), (server, client)):
-            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             chunks = queue.SimpleQueue()
             threading.Thread(target=self._read, args=(source, chunks), daemon=True).start()
             threading.Thread(target=self._write, args=(sink, chunks), daemon=True).start()

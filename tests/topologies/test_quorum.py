@@ -131,13 +131,12 @@ async def test_what_a_quorum_refuses(quorum):
         await visit(AsyncRedisLock(one_server, "name"))
 
 
-async def test_releases_for_a_dead_server_do_not_pile_up(quorum, monkeypatch):
-    monkeypatch.setattr("aiolock._redis.channel._SWAMPED", 20)
+async def test_releases_for_a_dead_server_do_not_pile_up(quorum):
     store = quorum.store()
     quorum.servers[2].kill()
     for _ in range(200):
         await visit(AsyncRedisLock(store, "name"))
-    await until(lambda: len(store._session().link._servers[2]._backlog) <= 25, 3)
+    await until(lambda: not store._session().link._servers[2]._backlog, 3)
 
 
 async def test_servers_that_are_slow_to_connect_are_waited_for(quorum):
@@ -156,3 +155,15 @@ async def test_an_acl_without_the_marker_is_named_as_the_cause(quorum):
     store = QuorumStore([s.client(username="app", password="p") for s in quorum.servers])
     with pytest.raises(LockUnavailableError, match="NoPermissionError"):
         await visit(AsyncRedisLock(store, "lock:name", wait=None))
+
+
+async def test_a_server_that_missed_a_release_gets_it_on_its_return(quorum):
+    away = quorum.servers[2]
+    with Proxy(away.port) as proxy:
+        store = QuorumStore([*(s.client() for s in quorum.servers[:2]), proxy.client()])
+        lease = await AsyncRedisLock(store, "name").acquire()
+        await until(lambda: away.admin.exists("name"))
+        with proxy.outage():
+            await lease.release()
+            await asyncio.sleep(0.5)
+        await until(lambda: not away.admin.exists("name"), 4)
