@@ -57,7 +57,10 @@ class Part(Call):
             return None if (expired or never_there) and self.reply.done() else verb
         if verb in (RENEW, CHECK, PEEK) and self.reply.done():
             return None
-        return verb if self._sender.again(verb, in_doubt=in_doubt) else None
+        if self._sender.again(verb, in_doubt=in_doubt):
+            return verb
+        self.reply.cancel()
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +84,11 @@ class QuorumLink:
         self._majority = len(servers) // 2 + 1
         self._marker_key = prefix + MARKER + b"quorum"
         self._max_ttl = max_ttl
+        self._closed = False
 
     def submit(self, sender: Sender, verb: bytes) -> None:
+        if self._closed:
+            return
         sent = monotonic()
         parts = [
             Part(server, sender, TRY if verb is WAIT else verb, sent + self._max_ttl)
@@ -111,6 +117,7 @@ class QuorumLink:
             server.beat()
 
     def close(self) -> None:
+        self._closed = True
         for server in self._servers:
             server.close()
 

@@ -13,6 +13,7 @@ from .servers import Server
 from .wire import Wire
 
 _ACK_MILLISECONDS = 500
+_FORGET = 10.0  # seconds after which a shortfall says nothing about the present
 _MAX_LAG = 2  # seconds; a replica reports every second
 _FIRST_WRITES = 2**16  # bytes; past them, a replica at offset 0 is loading and not just new
 
@@ -28,6 +29,7 @@ class Replicas:
         self.needed = setting or 0
         self.ping = _INFO if self._auto else _PING  # its reply goes to `recount`
         self._short_since: float | None = None
+        self._last_short = 0.0
 
     async def survey(self, server: Server, wire: Wire) -> None:
         """Settle the number for a new connection. Only this ever lowers it."""
@@ -38,6 +40,8 @@ class Replicas:
         # In this order: a replica promoted after the count is in it, and one promoted before it
         # is known to whoever promoted it.
         attached = await self._count(wire)
+        if monotonic() > self._last_short + _FORGET:
+            self._short_since = None
         short_for = monotonic() - self._short_since if self._short_since else 0
         expected = await server.vouch(wire, short_for)
         needed = max(attached, self.needed if expected is None else expected) if self._auto else 0
@@ -62,7 +66,8 @@ class Replicas:
             log.warning("Redis refuses WAIT, so a failover can lose a lock: %s", reply)
             self._give_up()
         elif reply < needed:
-            self._short_since = self._short_since or monotonic()
+            self._last_short = monotonic()
+            self._short_since = self._short_since or self._last_short
             return exceptions.TimeoutError(f"only {reply} of {needed} replicas acknowledged")
         self._short_since = None
         return None

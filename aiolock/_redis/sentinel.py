@@ -7,9 +7,11 @@ answering for some ten seconds.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from statistics import median_high
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import anyio
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.connection import AbstractConnection
@@ -19,6 +21,7 @@ from .servers import MOURNING, Endpoint, poll
 from .wire import Wire
 
 _STRAGGLERS = 0.25  # seconds to wait for the other sentinels once enough have answered
+_CANVASS = 1.5  # seconds to look for a majority
 _RECENT = 2000  # milliseconds; a sentinel pings every second
 _PROMOTED = ("reconf_slaves", "update_config")  # the states of a failover that is decided
 
@@ -59,7 +62,8 @@ class Monitored:
         views = await self._consult()
         missing = short_for > MOURNING or any(view.healthy < view.replicas for view in views)
         if missing and not _confirm(views):
-            views = await self._consult(views[0].peers, _confirm)
+            with anyio.move_on_after(_CANVASS):
+                views = await self._consult(views[0].peers, _confirm)
         if views[0].primary != self._primaries[wire]:
             raise exceptions.ConnectionError("Sentinel has chosen another primary")
         if not _confirm(views):
@@ -113,7 +117,9 @@ def _newest(views: list[View]) -> list[View]:
 def _confirm(views: list[View]) -> bool:
     """Whether a majority of all sentinels is in touch with the same primary."""
     witnesses = {view.id for view in _newest(views) if view.in_touch}
-    return 2 * len(witnesses) > 1 + max((len(view.peers) for view in views), default=0)
+    # By what most of them know: an old one remembers the dead, and a new one has met nobody.
+    peers = {view.id: len(view.peers) for view in views}
+    return bool(witnesses) and 2 * len(witnesses) > 1 + median_high(peers.values())
 
 
 def _connection(pool: ConnectionPool, host: str, port: int) -> AbstractConnection:

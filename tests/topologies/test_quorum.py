@@ -167,3 +167,15 @@ async def test_a_server_that_missed_a_release_gets_it_on_its_return(quorum):
             await lease.release()
             await asyncio.sleep(0.5)
         await until(lambda: not away.admin.exists("name"), 4)
+
+
+async def test_a_renewal_that_is_dropped_leaves_no_task(quorum):
+    with Proxy(quorum.servers[2].port) as proxy:
+        store = QuorumStore([*(s.client() for s in quorum.servers[:2]), proxy.client()])
+        lease = await AsyncRedisLock(store, "name").acquire()
+        await until(lambda: quorum.servers[2].admin.exists("name"))
+        session, trap = store._session(), proxy.withhold(b"renew")
+        lease._tickets[0].ask()
+        await lease.release()
+        await until(trap.sprung.is_set)
+        await until(lambda: not session._tasks, 3)

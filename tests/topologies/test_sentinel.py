@@ -75,6 +75,16 @@ async def test_a_lost_replica_is_given_up_only_on_a_majoritys_word(listed, reach
     assert "locks go on without" in caplog.text
 
 
+@pytest.mark.parametrize("group", [1], indirect=True)
+async def test_a_replica_that_returns_needs_no_majority(group):
+    lock = AsyncRedisLock(group.client(), "name", wait=5)
+    await visit(lock)
+    with group.sentinels[1].frozen(), group.sentinels[2].frozen():
+        with group.servers[1].frozen(), pytest.raises(LockUnavailableError):
+            await visit(lock)
+        await (await lock.acquire(wait=8)).release()
+
+
 async def test_a_frozen_replica_is_given_up_long_before_sentinel_calls_it_down(group):
     configure(group, "down-after-milliseconds", 60_000)
     client = group.client()
