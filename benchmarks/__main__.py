@@ -60,24 +60,20 @@ def workloads(target, stack):
             UNCONTENDED,
             lambda *a, n=n: races.free_locks(*a, replicated(), n),
         )
-    yield HOT, EVERYONE, partial(races.hot_name, url=url, hold=0.001, between=0.005)
-    yield (
-        "hot name, 1 ms hold, no pause",
-        EVERYONE,
-        partial(races.hot_name, url=url, hold=0.001, between=0),
-    )
-    yield "hot name, empty body", EVERYONE, partial(races.hot_name, url=url, hold=0, between=0)
+    hot = partial(races.hot_name, url=url, hold=0.001, between=0.005)
+    yield HOT, EVERYONE, hot
+    yield "hot name, processes mixed", EVERYONE, partial(hot, mixed=True)
+    yield "hot name, 1 ms hold, no pause", EVERYONE, partial(hot, between=0)
+    yield "hot name, empty body", EVERYONE, partial(hot, hold=0, between=0)
     yield (
         "1 ms link, free locks",
         UNCONTENDED,
         partial(races.distant_free_locks, near=target, far=far),
     )
-    distant = partial(races.distant_hot_name, near=target, far=far)
-    yield (
-        "1 ms link, hot name",
-        [OURS, "redis-py 1 ms", "redis-fifo-lock"],
-        partial(distant, processes=4),
-    )
+    distant = partial(races.distant_hot_name, near=target, far=far, processes=4)
+    prompt = [OURS, "redis-py 1 ms", "redis-fifo-lock"]
+    yield "1 ms link, hot name", prompt, distant
+    yield "1 ms link, hot name, processes mixed", prompt, partial(distant, mixed=True)
     yield "1 ms link, hot name, one process", [OURS], partial(distant, processes=1)
     if shutil.which("wrk"):
         for framework in ("FastAPI", "aiohttp"):

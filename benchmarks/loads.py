@@ -40,11 +40,16 @@ async def free_locks(who, url, cluster, tasks, seconds):
         return await cycles(lock, tasks, seconds)
 
 
-async def hot_name(who, url, tasks, hold, between, seconds):
-    """Returns (entered, left, asked) for each hold, and the CPU time that they took."""
+async def hot_name(who, url, tasks, hold, between, mixed, seconds):
+    """Returns (entered, left, asked) for each hold, and the CPU time that they took.
+
+    A fair lock keeps the order of arrival, so a process's tasks are neighbours unless `mixed`.
+    """
     spans = []
 
     async def work(end):
+        if mixed:
+            await asyncio.sleep(random.random() * 0.03)
         while (asked := monotonic()) < end:
             async with lock("lock:hot"):
                 entered = monotonic()

@@ -32,9 +32,9 @@ async def free_locks(who, seconds, url, tasks, cluster=False):
     return {"cycles per second": rate} | cpu
 
 
-async def hot_name(who, seconds, url, hold, between, processes=4):
+async def hot_name(who, seconds, url, hold, between, processes=4, mixed=False):
     before = server_cpu(url)
-    results = await together(processes, loads.hot_name, who, url, 8, hold, between, seconds)
+    results = await together(processes, loads.hot_name, who, url, 8, hold, between, mixed, seconds)
     spans = sorted(span for spans, _ in results for span in spans)
     assert not overlaps(spans), f"{who} had two holders at once"
     waits = sorted(entered - asked for entered, _, asked in spans)
@@ -69,10 +69,11 @@ async def distant_free_locks(who, seconds, near, far):
     return {"time to acquire, µs": times[1] * 1e6, "round trips more than on loopback": added}
 
 
-async def distant_hot_name(who, seconds, near, far, processes):
+async def distant_hot_name(who, seconds, near, far, processes, mixed=False):
     measure = "idle between holders, µs"
     idle = [
-        (await hot_name(who, seconds, t.url, 0.001, 0.005, processes))[measure] for t in (near, far)
+        (await hot_name(who, seconds, t.url, 0.001, 0.005, processes, mixed))[measure]
+        for t in (near, far)
     ]
     added = (idle[1] - idle[0]) / 1e6 / await added_round_trips(near, far)
     return {measure: idle[1], "round trips more than on loopback": added}
