@@ -140,8 +140,8 @@ class Channel:
         shortfall = flight.replicas and self._replicas.shortfall(replies.pop(), flight.replicas)
         if shortfall:
             return self._wire.fail(shortfall)
-        del replies[: -len(flight.calls)]
-        for results in replies:
+        del replies[: -len(flight.calls)]  # to what was sent before the calls
+        for results in replies:  # a passing error anywhere means that the whole flight is resent
             for i, reply in enumerate(results if type(results) is list else [results]):
                 if type(reply) is list:
                     reply = results[i] = decode(reply)
@@ -189,8 +189,6 @@ class Channel:
             requests, self._backlog = self._backlog, []
             self._deliver(requests, [error] * len(requests), monotonic())
         self._reroute()
-        if self._backlog:
-            self._dialer.start()
 
     def _broken(self, error: Exception) -> None:
         self._failed(error)
@@ -200,8 +198,6 @@ class Channel:
         self._flights.clear()
         self._backlog[:0] = current(unanswered, in_doubt=True)
         self._reroute()
-        if self._backlog:
-            self._dialer.start()
         self._host.recheck()  # Redis may have restarted
 
     def _failed(self, error: Exception) -> None:
@@ -210,8 +206,10 @@ class Channel:
         self._dialer.failures += 1
 
     def _reroute(self) -> None:
-        """The server cannot be reached: drop the requests that nobody needs any more."""
+        """The server cannot be reached: try again, for the requests that are still needed."""
         self._backlog = current(self._backlog, in_doubt=False)
+        if self._backlog:
+            self._dialer.start()
 
     def _hang_up(self) -> None:
         for end in (self._wire, self._listener):
