@@ -51,8 +51,8 @@ class Wire(asyncio.Protocol):
             raise
         writer = connection._writer
         if isinstance(writer, asyncio.StreamWriter):
+            connection._reader = connection._writer = None  # first: it may have closed already
             wire: Wire = _SocketWire(writer)
-            connection._reader = connection._writer = None
         else:
             wire = _EmulatedWire(connection)
         wire.twin = make
