@@ -16,7 +16,7 @@ _PAUSES = Backoff(0.01, 0.25)
 _PATIENCE = 10.0  # seconds for one attempt
 _OVERLAP = 10  # beats after which another attempt starts beside those that hang
 _PASSING = ("BUSY ", "NOREPLICAS ", "UNBLOCKED ")
-_REJECTED = ("UNKNOWN_CA", "CERTIFICATE")  # in the TLS alerts about a client's certificate
+_REJECTED = ("UNKNOWN_CA", "CERTIFICATE")  # in the TLS errors about either side's certificate
 
 
 class Dialer:
@@ -109,8 +109,6 @@ def is_refusal(error: Exception) -> bool:
     if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
         return True
     cause = error.__context__
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return True
     if isinstance(cause, ssl.SSLError) and any(word in str(cause) for word in _REJECTED):
         return True
     return not (is_passing(error) or isinstance(error, exceptions.TimeoutError | OSError))

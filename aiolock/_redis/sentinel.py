@@ -44,7 +44,7 @@ class Monitored:
     def __init__(self, client: Redis, pool: SentinelConnectionPool) -> None:
         if not pool.is_master:
             raise ValueError("locks need the primary: use Sentinel.master_for, not slave_for")
-        self._client = client
+        self._client = client  # kept alive, because its id names the session
         self._pool = pool
         self._manager = pool.sentinel_manager
         self._primaries: WeakKeyDictionary[Wire, Endpoint] = WeakKeyDictionary()

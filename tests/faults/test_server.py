@@ -160,6 +160,14 @@ async def test_tls(tls):
         await asyncio.wait_for(visit(AsyncRedisLock(untrusting, "name", wait=None)), 5)
 
 
+async def test_a_certificate_for_another_host_fails_at_once(tls):
+    server, ca = tls
+    settings = {"ssl": True, "ssl_ca_certs": ca, "ssl_check_hostname": True}
+    client = Redis(host="localhost", port=server.port2, **settings)
+    with pytest.raises(LockUnavailableError, match="mismatch"):
+        await asyncio.wait_for(visit(AsyncRedisLock(client, "name", wait=None)), 5)
+
+
 async def test_a_queue_in_a_later_format_is_refused_and_kept(redis, server):
     queue = address(b"", "name")[2]
     server.admin.zadd(queue, {"aiolock:2 ...": 0})
