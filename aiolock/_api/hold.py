@@ -33,7 +33,7 @@ class Hold:
 
     __slots__ = (
         "__weakref__", "_cancelling", "_guard", "_places", "backend", "claim", "ended", "in_block",
-        "lock", "owner", "released", "report", "roams", "stream", "tickets",
+        "lock", "outer", "owner", "released", "report", "roams", "stream", "tickets",
     )  # fmt: skip
 
     def __init__(
@@ -52,6 +52,7 @@ class Hold:
         self.in_block = in_block
         self.stream = stream
         self.tickets: Sequence[LiveTicket] = ()
+        self.outer: Hold | None = None  # The block around it, of the same lock and frame.
         self.released = False
         self.roams = False  # Its block may leave its thread, and go on in another.
         self.ended: asyncio.Event | None = None

@@ -17,7 +17,7 @@ from .._model import clock
 from .._model.errors import LockBusyError
 from .._model.names import Address
 from .._model.options import Claim, Duration, patience
-from . import frames, nesting
+from . import blocks, frames, nesting
 from .blocks import ByHand, OpenBlocks
 from .frames import Task
 from .hold import Hold, Place, holds_at
@@ -39,7 +39,7 @@ class BaseLock:
         self._backend = backend
         self._addresses = addresses
         self._claim = claim
-        self._blocks = OpenBlocks()
+        self._blocks: OpenBlocks = {}
 
     # These are plain functions so that they see the calling task and frame, and not the child task
     # that `wait_for` or `gather` runs their coroutine in.
@@ -82,7 +82,7 @@ class BaseLock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> Coroutine[Any, Any, None]:
-        return self._blocks.pop(_frame(1), self).leave_block(error)
+        return blocks.pop(self._blocks, _frame(1), self).leave_block(error)
 
     if not TYPE_CHECKING:  # A type checker should still reject `with`.
 
@@ -134,10 +134,10 @@ class BaseLock:
             if advice := nesting.local_holder((hold.owner.get_loop(), self._backend.origin, key)):
                 raise LockBusyError(busy.name, wait, advice, busy.holder) from None
             raise
-        if entry is None:
+        if entry:
+            hold.outer, self._blocks[entry] = self._blocks.get(entry), hold
+        if type(entry) is not FrameType and not hold.stream:  # No statement is sure to end it.
             hold.drop_with_owner()
-        else:
-            self._blocks.add(entry, hold)
         return Lease(hold)
 
     async def release_for(self, owner: Owner | None) -> None:

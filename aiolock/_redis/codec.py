@@ -39,19 +39,36 @@ def parse_error(text: str) -> Exception:
     return cast(Callable[[str], Exception], DefaultParser.parse_error)(text)
 
 
+class _Lengths(dict[int, bytes]):
+    """By an argument's length, what stands between it and the argument before it."""
+
+    def __missing__(self, length: int) -> bytes:
+        return self.setdefault(length, b"\r\n$%d\r\n" % length)
+
+
+_LENGTHS = _Lengths()
+
+
 def encode(
     requests: Sequence[Request], *, cached: bool, flags: bytes, name_only: bool = False
 ) -> bytes:
-    """One call of the script. protocol.lua describes its `flags`."""
+    """One call of the script. protocol.lua describes its `flags`.
+
+    `pack` would take twice as long, because it formats each argument's length anew.
+    """
     keys: list[bytes] = []
     arguments: list[bytes] = []
+    head = _LENGTHS
     for sender, verb in requests:
-        keys += sender.key, sender.queue
-        arguments += verb, sender.id, sender.terms
+        key, queue, ticket, terms = sender.key, sender.queue, sender.id, sender.terms
+        keys += head[len(key)], key, head[len(queue)], queue
+        arguments += head[len(verb)], verb, head[len(ticket)], ticket, head[len(terms)], terms
     # A node that is importing the slot may lack the script, and redirects any plain resend.
-    script = _BY_HASH if cached and not name_only else _IN_FULL
-    declared = b"1" if name_only else b"%d" % len(keys)
-    return pack((*script, declared, *keys, *arguments, flags))
+    command, script = _BY_HASH if cached and not name_only else _IN_FULL
+    declared = b"1" if name_only else b"%d" % (2 * len(requests))
+    front = head[len(command)], command, head[len(script)], script, head[len(declared)], declared
+    count = b"*%d" % (5 * len(requests) + 4)
+    return b"".join((count, *front, *keys, *arguments, head[len(flags)], flags, b"\r\n"))
 
 
 def decode(reply: list[Any]) -> Reply:
