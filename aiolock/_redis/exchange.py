@@ -46,6 +46,9 @@ class ExchangeOwner(Link, Protocol):
 
     def succeeded(self) -> None: ...
 
+    def expect_requests(self) -> None:
+        """Several tasks have just been woken, and their next requests can go as that turn ends."""
+
 
 class Exchange:
     def __init__(
@@ -54,6 +57,7 @@ class Exchange:
         self.connection = connection
         self.profile = profile
         self.flights: deque[Flight] = deque()
+        self.in_flight = 0  # Requests.
         self.stay_awake = StayAwake(session.loop, self.flights)
         self.heartbeat = Heartbeat(session, connection, profile, self._read_profile)
         self.refusal: Exception | None = None  # Why no new ticket may be made.
@@ -116,6 +120,7 @@ class Exchange:
         for call in calls:
             data.append(encode(call, cached=profile.has_script, flags=flags, name_only=name_only))
             profile.has_script = True
+            self.in_flight += len(call)
         self.flights.append(Flight(calls, clock.now()))
         self.connection.send(b"".join(data), len(data), self._answered)
         if self._replicas.needed and any(v not in UNACKNOWLEDGED for c in calls for _, v in c):
@@ -126,6 +131,7 @@ class Exchange:
         acknowledged = self._replicas.needed and not self._replicas.refusal
         grace, memory, errors, failed = owner.grace, self.profile.memory, owner.retries.errors, []
         for call, results in zip(calls, replies[-len(calls) :], strict=True):
+            self.in_flight -= len(call)
             if len(call) == 1 and type(results) in (int, list):  # A lone reply comes bare.
                 results = [results]
             elif type(results) is not list:
@@ -149,6 +155,8 @@ class Exchange:
             self.connection.fail(self.closing)
         elif owner.error and not acknowledged:
             owner.succeeded()
+        if len(calls[0]) > 1:
+            owner.expect_requests()
 
     def _read_profile(self) -> None:
         self._replicas.recount(self.profile)

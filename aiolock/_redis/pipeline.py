@@ -23,6 +23,7 @@ from .retries import Retries, requests_to_resend
 from .server import Server
 
 _BATCH = 32  # Requests in one write. Redis works on one batch while Python builds the next.
+_LEAST = 16
 _CROWDED_FOR = 8  # Writes. After requests have come together, more are likely to.
 
 
@@ -54,6 +55,8 @@ class Pipeline:
         self._up: Exchange | None = None
         self._backlog: list[Request] = []
         self._dialer = Dialer(owner, server, self.replicas, self._connected, self._not_connected)
+        self._batch = _BATCH
+        self._busiest = 0  # The most requests in flight at once, since the last beat.
         self._gathering = False
         self._flush_is_due = False  # On the next turn of the loop.
         self._unhurried = 0  # How many at the front of the backlog are waiting for company.
@@ -74,13 +77,13 @@ class Pipeline:
 
     def submit(self, sender: Sender, verb: bytes) -> None:
         self._backlog.append((sender, verb))
-        if self._flush_is_due and len(self._backlog) < _BATCH:
+        if self._flush_is_due and len(self._backlog) < self._batch:
             return
         if (up := self._up) is None:
             self._dial()
         elif self._gathering:
             pass
-        elif len(self._backlog) >= _BATCH:
+        elif len(self._backlog) >= self._batch:
             self._flush()
         elif not (up.flights or self._crowded):
             self._flush()
@@ -142,6 +145,8 @@ class Pipeline:
         return self.grace.pause
 
     def beat(self) -> None:
+        self._batch = min(max((self._busiest + 1) // 2, _LEAST), _BATCH)
+        self._busiest = 0
         for request in self.retries.due():
             self.submit(*request)
         if self.settled:  # What went wrong before says nothing about the next request.
@@ -188,6 +193,7 @@ class Pipeline:
             up.send([requests[i : i + size] for i in range(0, len(requests), size)])
         elif requests:
             up.send([requests])
+        self._busiest = max(self._busiest, up.in_flight)
 
     # Replies
 
@@ -218,6 +224,10 @@ class Pipeline:
                     up.send(singles)
         self._backlog[:0] = requests_to_resend(not_run, in_doubt=False)
         self._flush()
+
+    def expect_requests(self) -> None:
+        if self._up and not self._timer:
+            self._flush_soon()
 
     def succeeded(self) -> None:
         if not (self._up and self._up.closing):
