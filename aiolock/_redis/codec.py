@@ -71,11 +71,12 @@ def encode(
     return b"".join((count, *front, *keys, *arguments, head[len(flags)], flags, b"\r\n"))
 
 
-def decode(reply: list[Any]) -> Reply:
+def decode(reply: bytes | list[Any]) -> Reply:
     """A reply that is not a plain integer."""
+    if isinstance(reply, bytes):
+        place, blocker, ask_at, microseconds = map(int, reply.split())
+        return Waiting(place, max(ask_at - microseconds // 1000, 0) / 1000, blocker)
     match reply:
-        case [b"waiting", place, retry, blocker]:
-            return Waiting(place, retry / 1000, blocker)
         case [b"busy", record, now]:
             return Refused(None, (record, now))
         case [b"busy"]:

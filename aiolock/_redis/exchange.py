@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, NamedTuple, Protocol
 
 from .._model import clock
-from .._model.messages import TRY, TRY_ANY, WAIT
+from .._model.messages import RELEASE, TRY, TRY_ANY, WAIT
 from . import eviction
 from .acknowledgements import UNACKNOWLEDGED, Acknowledgements
 from .address_watch import AddressWatch
@@ -132,13 +132,18 @@ class Exchange:
         grace, memory, errors, failed = owner.grace, self.profile.memory, owner.retries.errors, []
         for call, results in zip(calls, replies[-len(calls) :], strict=True):
             self.in_flight -= len(call)
-            if len(call) == 1 and type(results) in (int, list):  # A lone reply comes bare.
+            if len(call) == 1 and type(results) in (int, bytes, list):  # A lone reply comes bare.
                 results = [results]
             elif type(results) is not list:
                 failed.append((call, results))
                 continue
             for (sender, verb), reply in zip(call, results, strict=True):
-                if type(reply) is list and isinstance(reply := decode(reply), Exception):
+                if type(reply) is int:
+                    pass
+                elif verb == RELEASE and type(reply) is bytes:  # It has let in a waiter of ours.
+                    self._session.pushed(reply)
+                    reply = 1
+                elif isinstance(reply := decode(reply), Exception):
                     failed.append(([(sender, verb)], reply))
                     continue
                 if errors and (error := errors.pop(sender.key, None)):

@@ -4,7 +4,6 @@
 
 local caller -- The id of the ticket that sent the request being served, if one did.
 local opened, unsaved = {}, {} -- By name: the queues yet to be saved, and why one could not be.
-local name_key = run('name_key.lua')
 
 local function lazily(build)
   local part
@@ -56,6 +55,7 @@ end
 
 local is_writable = false
 local function serve(name, queue, verb, id, terms, value)
+  if not microseconds then read_clock(name, queue, verb) end
   local argument = ''
   if not (verbs[verb] or verb == 'wait') then verb, argument = match(verb, '^(%a+) ?(.*)') end
   caller = verb ~= 'revoke' and id -- The id of a revocation is another process's.

@@ -1,61 +1,59 @@
 -- The short cut for a newcomer that finds no room. This is a part of protocol.lua.
 
-local name, queue, id, terms, may_queue = ...
 local ttl, weight, limit = match(terms, '^([^ ]+) [^ ]+ ([^ ]+) ([^ ]+) ')
-
-local front = call('ZRANGE', queue, '0', '1')
-local header, first_holder = front[1], front[2]
-
--- A lone holder has no queue yet, so these two entries are made from the name's key.
-local lone, name_key
-if not header then
-  local value = redis.pcall('GET', name)
-  if type(value) ~= 'string' then return end
-  local holder, grant, fence, its_terms, used =
-    match(value, '^aiolock:1 ([^ ]+) ((%d+) %d+) (%d+ %d+ (%d+) %d+ .*)')
-  if not holder or holder == id then return end
-  lone, name_key = holder, run('name_key.lua')
-  local expiry = format('%d', name_key.expiry(name))
-  header = VERSION .. used .. ' ' .. fence .. ' ' .. expiry .. ' 0'
-  first_holder = 'h000' .. expiry .. ' ' .. holder .. ' holding ' .. grant .. ' ' .. expiry .. ' '
-    .. its_terms
-elseif protected and may_queue and redis.pcall('GET', name) ~= QUEUED then
-  return -- It may have been evicted. Any other change to it is left to the waiter's first poll.
+front = front or call('ZRANGE', queue, '0', '1')
+local header = front[1]
+local used, last_fence, ends, stall, held_until, blocker
+local lone, lone_record -- A lone holder is yet to be put in the queue.
+if header then
+  -- The name's key may have been evicted. Any other change to it is left to the first poll.
+  if protected and not value and redis.pcall('GET', name) ~= QUEUED then return end
+  used, last_fence, ends, stall = match(header, HEADER)
+  if not used or used == '0' then return end
+  held_until, blocker = match(front[2], '^h0*([^ ]+) [^ ]+ [^ ]+ ([^ ]+)')
+elseif verb == 'wait' then
+  local held, grant, its_terms = redis.pcall('GET', name), nil, nil
+  if type(held) ~= 'string' then return end
+  lone, grant, blocker, its_terms, used =
+    match(held, '^aiolock:1 ([^ ]+) ((%d+) %d+) (%d+ %d+ (%d+) %d+ .*)')
+  if not lone or lone == id then return end
+  held_until = format('%d', run('expiry.lua', name))
+  last_fence, ends, stall = blocker, held_until, '0'
+  lone_record = lone .. ' holding ' .. grant .. ' ' .. held_until .. ' ' .. its_terms
+else
+  return
 end
+local ask_at = held_until
+if held_until + 0 <= now or used ~= limit and used + weight <= limit + 0 then return end
 
-local used, last_fence, ends, stall = match(header, HEADER)
-if not used or used == '0' or used + weight <= limit + 0 then return end
-local held_until, blocker = match(first_holder, '^h0*([^ ]+) [^ ]+ [^ ]+ ([^ ]+)')
-local retry = held_until - now
-if retry <= 0 then return end
-
-if not lone then
-  local from, to = '[t' .. id .. ' ', '(t' .. id .. '!'
-  if call('ZRANGEBYLEX', queue, from, to, 'LIMIT', '0', '1')[1] then return end -- It is a repeat.
+if header then
+  local is_repeat = call('ZRANGEBYLEX', queue, '[t' .. id .. ' ', '(t' .. id .. '!')[1]
+  if is_repeat then return end
   local may_share = weight ~= limit
-  local head = (may_share or used + 0 < WHOLE)
+  local entry = (may_share or used ~= EXCLUSIVE)
     and call('ZRANGEBYLEX', queue, '[w', '(x', 'LIMIT', '0', '1')[1]
-  if head then -- It has to be there and not fit, or admission has work to do.
-    local its_weight, its_limit, its_expiry = run('live_waiter.lua', head, id)
-    if not its_weight or used + its_weight <= its_limit + 0 then return end
-    if may_share then retry = math.min(retry, WATCH_INTERVAL, its_expiry - now) end
+  if entry then -- The first waiter has to be there and not fit, or admission has work to do.
+    --#include live_waiter.lua
+    if used + its_weight <= its_limit + 0 then return end
+    if may_share then ask_at = format('%d', math.min(ask_at, now + WATCH_INTERVAL, its_expiry)) end
   end
 end
-if not may_queue then return {'busy', sub(first_holder, RECORD), now} end
+if verb == 'try' then return {'busy', sub(front[2], RECORD), now} end
 
-local place = math.max(last_fence + 1, microseconds)
-local fence = place == microseconds and microseconds_text or format('%d', place)
+local fence = microseconds > last_fence + 0 and microseconds_text or format('%d', last_fence + 1)
 local expiry = format('%d', now + ttl)
 if now + ttl > ends + 0 then ends = expiry end
 local record = id .. ' ' .. waiting_state .. ' ' .. fence .. ' ' .. microseconds_text .. ' '
   .. expiry .. ' ' .. terms
-call('ZADD', queue, '0', VERSION .. used .. ' ' .. fence .. ' ' .. ends .. ' ' .. stall,
-  '0', 't' .. id .. ' ' .. record, '0', 'w' .. fence .. ' ' .. record)
-if lone then
-  call('ZADD', queue, '0', first_holder, '0', 't' .. lone .. sub(first_holder, RECORD - 1))
-else
+local new_header = VERSION .. used .. ' ' .. fence .. ' ' .. ends .. ' ' .. stall
+local by_id, by_fence = 't' .. id .. ' ' .. record, 'w' .. fence .. ' ' .. record
+if header then
+  call('ZADD', queue, '0', new_header, '0', by_id, '0', by_fence)
   call('ZREM', queue, header)
+else
+  call('ZADD', queue, '0', new_header, '0', by_id, '0', by_fence,
+    '0', 'h000' .. held_until .. ' ' .. lone_record, '0', 't' .. lone .. ' ' .. lone_record)
 end
 if is_pinned then call('PERSIST', queue) else call('PEXPIREAT', queue, ends) end
-if lone then name_key.set(name, QUEUED, held_until) end
-return {'waiting', place, retry, blocker + 0}
+if lone then run('set_name.lua', name, QUEUED, held_until) end
+return fence .. ' ' .. blocker .. ' ' .. ask_at .. ' ' .. microseconds_text

@@ -1,13 +1,12 @@
--- Reads a waiter's entry for the short cuts. This is a part of protocol.lua.
---
--- Returns its weight, limit, expiry, id, fence, terms and channel, unless it has expired or hung
--- up. The process of `caller` is plainly alive. So is any, if the ACL forbids asking.
+-- Reads the waiter in `entry`, and ends the short cut if it has expired or hung up. This is a part
+-- of protocol.lua.
 
-local entry, caller = ...
-local id, process, state, fence, expiry, terms, weight, limit = match(entry,
-  '^(([^. ]*)[^ ]*) ([^ ]+) ([^ ]+) [^ ]+ ([^ ]+) ([^ ]+ [^ ]+ ([^ ]+) ([^ ]+) .*)', RECORD)
-local channel = CHANNEL .. process
-if expiry + 0 > now and (state == 'polling' or match(caller, '^[^.]*') == process
-  or redis.pcall('PUBSUB', 'NUMSUB', channel)[2] ~= 0) then
-  return weight, limit, expiry, id, fence, terms, channel
-end
+local its_id, its_process, its_state, its_fence, its_expiry, its_terms, its_weight, its_limit =
+  match(entry, '^(([^. ]*)[^ ]*) ([^ ]+) ([^ ]+) [^ ]+ ([^ ]+) ([^ ]+ [^ ]+ ([^ ]+) ([^ ]+) .*)',
+    RECORD)
+if its_expiry + 0 <= now then return end
+
+-- The caller's own process is plainly alive. So is any, if the ACL forbids asking.
+local is_callers = match(id, '^[^.]*') == its_process
+if its_state == 'listening' and not is_callers
+  and redis.pcall('PUBSUB', 'NUMSUB', CHANNEL .. its_process)[2] == 0 then return end

@@ -3,29 +3,28 @@
 -- The holder is the name's value, "aiolock:1 ID FENCE SINCE TERMS". The fence and SINCE have 16
 -- digits each, so they start at `#id + 12` and `#id + 29`.
 
--- Returns the reply; or, for any other case, nil and the name's value if that has been read.
-local function serve_alone(name, queue, verb, id, terms)
-  local value
-  if verb == 'release' or verb == 'renew' or verb == 'check' or verb == 'try' then
-    value = redis.pcall('GET', name)
-  elseif verb ~= 'wait' then
-    return
-  end
+local value, front -- The name's value and the queue's first two entries, if they have been read.
+if verb == 'release' or verb == 'renew' or verb == 'check' or verb == 'try' then
+  value = redis.pcall('GET', name)
+end
 
-  if verb == 'wait' or verb == 'try' and not value then
-    if call('EXISTS', queue) == 1 then return nil, value end
+if verb == 'wait' or verb == 'try' and not value then
+  front = call('ZRANGE', queue, '0', '1')
+  if not front[1] then
     local ttl, min_hold = match(terms, '^(%d+) (%d+) ')
     if min_hold ~= '0' and ttl - min_hold < 0 then return end
     if not microseconds then read_clock(name, queue, verb) end
     local fence = microseconds_text
-    value = protected and QUEUED or VERSION .. id .. ' ' .. fence .. ' ' .. fence .. ' ' .. terms
-    if not call('SET', name, value, 'NX', 'PX', ttl) then return end
-    if protected then protected.record(queue, id, terms, ttl) end
-    return microseconds
-  elseif value == QUEUED then
-    return protected and verb ~= 'try' and protected.serve(name, queue, verb, id), value
+    local new = protected and QUEUED or VERSION .. id .. ' ' .. fence .. ' ' .. fence .. ' ' .. terms
+    if call('SET', name, new, 'NX', 'PX', ttl) then
+      if protected then protected.record(queue, id, terms, ttl) end
+      return microseconds
+    end
   end
-
+elseif value == QUEUED then
+  local reply = protected and verb ~= 'try' and protected.serve(name, queue, verb, id)
+  if reply then return reply end
+elseif value then
   local holder = type(value) == 'string' and match(value, '^aiolock:1 ([^ ]+) ')
   if verb == 'try' and holder and holder ~= id then
     local grant, its_terms, used = match(value, '^(%d+ %d+) (%d+ %d+ (%d+) .*)', #holder + 12)
@@ -56,5 +55,4 @@ local function serve_alone(name, queue, verb, id, terms)
       return match(value, '^%d+', #id + 12) + 0
     end
   end
-  return nil, value
 end

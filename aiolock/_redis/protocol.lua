@@ -17,7 +17,7 @@
 --   extend MILLISECONDS  Keep it for that long. Neither ever shortens fence or lost
 --   downgrade            Give a hold the lighter `terms` of a reader  fence or lost
 --   check                Look at a hold                               fence or lost
---   release              Give up a hold or a place                    1, busy, lost or unrecorded
+--   release              Give up a hold or a place                    1, push, busy, lost, unrecorded
 --   bury                 Release, and turn away a late `wait`         1 or lost
 --   rest release|bury    The same, but keep the name for min_hold     1 or lost
 --   adopt ID             Take over the hold of ticket ID              fence or lost
@@ -26,9 +26,11 @@
 --   sweep                Unpin a queue whose holders have expired     1
 --   peek, inspect, vote  See reports.lua                              report
 --
---   {'waiting', place, retry, blocker}  `place` is the fence that the ticket will have. It should
---                                       ask again within `retry` milliseconds. `blocker` is the
---                                       fence of the holder that expires first, or 0.
+--   'PLACE BLOCKER ASK_AT MICROSECONDS' Waiting, as text because a list costs Redis more. PLACE is
+--                                       the fence that the ticket will have, and BLOCKER that of
+--                                       the holder that expires first, or 0. It should ask again
+--                                       by ASK_AT. The last number is the server's time.
+--   'ID FENCE'                          Released, and this push is for the caller's own process.
 --   {'unrecorded', ID, left}            The ticket is lost, and so is the record of who holds the
 --                                       name for `left` more milliseconds. See `verbs.release`.
 --   {'refused', text}                   The request did nothing, and a repeat would do nothing.
@@ -47,8 +49,10 @@
 --   hand_over.lua            A release that admits one waiter.
 --   general.lua              Anything.
 --
--- The short cuts only spare Redis's CPU. Each reads first, and returns nil at anything unusual,
--- such as a repeat or a dead ticket. If it does write, it stores just what the general case would.
+-- The short cuts only spare Redis's CPU. They are the body of `short_cut`. Each reads first, and
+-- gives up at anything unusual, such as a repeat or a dead ticket. If it does write, it stores just
+-- what the general case would.
+--
 -- Numbers stay text where they are copied, and `text + 0` is `tonumber(text)` at half the cost.
 --
 -- Redis builds a script's functions anew on each call, along with each variable that they share,
@@ -65,23 +69,16 @@ local QUEUED = 'aiolock:1 queued' -- The name's value while its holders are in t
 local HEADER = '^aiolock:1 (%d+) (%d+) (%d+) (%d+)$' -- used, fence, ends, stall
 local CHANNEL = 'aiolock:' -- With the part of an id before its dot, which is the process.
 local WHOLE = 1e12 -- The weight of an exclusive ticket.
+local EXCLUSIVE = '1000000000000' -- The same, as it is stored.
 
 -- Where the record starts in the entry of a holder or a waiter, after a letter and 16 digits. A
 -- fence has that many, and an expiry has 13.
 local RECORD = 19
+local ID_TO_TERMS = 57 -- The length of " holding FENCE SINCE EXPIRY ".
 
 -- Nothing announces the death of a waiter, so one that might get in past it asks this often, in
 -- milliseconds. With GRACE, that keeps the delay under 2 s.
 local WATCH_INTERVAL = 500
-
-local call, match, format, sub = redis.call, string.match, string.format, string.sub
-
--- While a Cluster slot migrates, a call may declare the name alone and pass its queue in ARGV.
-local keys = #KEYS == 1 and {KEYS[1], table.remove(ARGV, 1)} or KEYS
-local replies = {}
-
-local listens, protection = match(ARGV[#ARGV], '(.)(.?)')
-local waiting_state, is_pinned = listens == '1' and 'listening' or 'polling', protection == 'p'
 
 -- The clock is read at most once, and a lone holder's release and renewal mostly do without it.
 local microseconds, microseconds_text, now -- `now` is in milliseconds.
@@ -91,56 +88,61 @@ local function read_clock(name, own_key, verb)
     or run('clock.lua').from_keys(name, own_key, verb == 'wait' or verb == 'try') * 1000
   -- Joining the halves is cheaper than `format`, and right unless the second needs leading zeros.
   microseconds_text = microseconds % 1000000 >= 100000 and time[1] and time[1] .. time[2]
-    or format('%d', microseconds)
+    or string.format('%d', microseconds)
   now = (microseconds - microseconds % 1000) / 1000
 end
 
+-- Returns the reply. Otherwise it returns nil, and the name's value if it has that at hand. The last
+-- four arguments are the same for a whole call, but would cost more as shared variables.
+local function short_cut(name, queue, verb, id, terms, waiting_state, is_pinned, protected,
+    read_clock)
+  local call, match, format, sub = redis.call, string.match, string.format, string.sub
+  --#include lone.lua
+  if not microseconds then read_clock(name, queue, verb) end
+  if verb == 'wait' or verb == 'try' and value == QUEUED then
+    --#include join.lua
+  elseif verb == 'release' and value == QUEUED then
+    --#include hand_over.lua
+  elseif verb == 'sweep' then
+    --#include unpin.lua
+  end
+  return nil, value
+end
+
+local call, match, format, sub = redis.call, string.match, string.format, string.sub
+
+-- While a Cluster slot migrates, a call may declare the name alone and pass its queue in ARGV.
+local keys = #KEYS == 1 and {KEYS[1], table.remove(ARGV, 1)} or KEYS
+local listens, protection = match(ARGV[#ARGV], '(.)(.?)')
+local waiting_state, is_pinned = listens == '1' and 'listening' or 'polling', protection == 'p'
 local protected = protection ~= '-' and run('protected.lua')
 local general -- Built by the first request that needs it.
-
---#include lone.lua
-
-local function serve(name, queue, verb, id, terms)
-  local reply, value
-  local is_open = general and general.opened[name] -- Redis does not have its latest state yet.
-  if not is_open then
-    reply, value = serve_alone(name, queue, verb, id, terms)
-    if reply then return reply end
-  end
-  if not microseconds then read_clock(name, queue, verb) end
-  if verb == 'sweep' then
-    return is_open and 1 or run('unpin.lua', queue)
-  elseif verb == 'wait' and not is_open or verb == 'try' and value == QUEUED then
-    reply = run('join.lua', name, queue, id, terms, verb == 'wait')
-  elseif verb == 'release' and value == QUEUED then
-    reply = run('hand_over.lua', name, queue, id)
-  end
-  if reply then return reply end
-  general = general or run('general.lua')
-  return general.serve(name, queue, verb, id, terms, value)
-end
-
-local function failure(cause)
-  if type(cause) == 'table' and cause.refused then return {'refused', cause.refused} end
-  local text = type(cause) == 'table' and cause.err or tostring(cause)
-  -- Redis 6 wraps the text, as in "@user_script: 7: -OOM command not allowed".
-  return {'error', match(text, '^@user_script: ?%d+: %-?(.-)%s*$') or text}
-end
-
 local satisfied -- The last `any` that was granted. Those with the same token come together.
+
+local replies = {}
 for i = 1, #keys / 2 do
-  local k, a = 2 * i, 3 * i
-  local verb = ARGV[a - 2]
-  local is_any = #verb > 7 and match(verb, '^any ')
-  local ok, reply = true, verb == satisfied and {'busy'}
-  if not reply then
-    ok, reply = pcall(serve, keys[k - 1], keys[k], is_any and 'try' or verb, ARGV[a - 1], ARGV[a])
+  local name, queue = keys[2 * i - 1], keys[2 * i]
+  local verb, id, terms = ARGV[3 * i - 2], ARGV[3 * i - 1], ARGV[3 * i]
+  local token = #verb > 7 and match(verb, '^any .*')
+  if token then verb = 'try' end
+  local ok, reply, value = true, nil, nil
+  if token and token == satisfied then
+    reply = {'busy'}
+  elseif general and general.opened[name] then -- Redis does not have its latest state yet.
+    reply = verb == 'sweep' and 1
+  else
+    ok, reply, value = pcall(short_cut, name, queue, verb, id, terms, waiting_state, is_pinned,
+      protected, read_clock)
   end
-  if is_any and type(reply) == 'number' then satisfied = verb end
-  replies[i] = ok and reply or failure(reply)
+  if ok and not reply then
+    general = general or run('general.lua')
+    ok, reply = pcall(general.serve, name, queue, verb, id, terms, value)
+  end
+  if token and type(reply) == 'number' then satisfied = token end
+  replies[i] = ok and reply or run('failure.lua', reply)
 end
 for i = 1, general and #replies or 0 do
   local cause = general.close(keys[2 * i - 1])
-  if cause then replies[i] = failure(cause) end
+  if cause then replies[i] = run('failure.lua', cause) end
 end
 return replies[2] and replies or replies[1]

@@ -142,7 +142,7 @@ local function read(name, key, value)
   elseif value == QUEUED and q.used > 0 then
     q.owner = 'us'
   elseif value == QUEUED then
-    local expiry = name_key.expiry(name)
+    local expiry = run('expiry.lua', name)
     q.owner = expiry > 0 and 'us' or 'stranger'
     if expiry > 0 then return q, unknown_holder(expiry) end
   elseif value then
@@ -150,7 +150,7 @@ local function read(name, key, value)
       match(value, '^aiolock:1 (%S+) (%d+) (%d+) (%d+ %d+ %d+ %d+ .*)')
     q.owner = id and 'us' or 'stranger'
     if id then
-      local t = new_ticket(id, 'holding', fence + 0, since, name_key.expiry(name), terms)
+      local t = new_ticket(id, 'holding', fence + 0, since, run('expiry.lua', name), terms)
       if t.expiry < 0 then t.expiry = now + t.ttl end -- Someone ran PERSIST.
       q.fence = math.max(q.fence, t.fence)
       return q, t
@@ -177,7 +177,7 @@ local function save_name(q, count)
   if is_lone then
     value = format('%s%s %d %s ', VERSION, last.id, last.fence, last.since) .. last.terms
   end
-  name_key.set(q.name, value, format('%d', last.expiry))
+  run('set_name.lua', q.name, value, format('%d', last.expiry))
   return is_lone
 end
 

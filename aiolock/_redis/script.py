@@ -15,6 +15,7 @@ def _read(name: str) -> str:
     source = _INCLUDE.sub(lambda part: _read(part[1]), source)
     lines = (line.partition("--")[0].strip() for line in source.splitlines())  # No string has one.
     source = "\n".join(filter(None, lines))
+    source = source.replace("\nrun(", "\ndo end run(")  # Or it would call the line before it.
     return _RUN.sub(lambda part: f"(function(...) {_read(part[1])} end)(", source)
 
 

@@ -38,7 +38,7 @@ local function still_waiting(q, t)
     ask_at = math.min(ask_at, now + WATCH_INTERVAL, head.expiry > now and head.expiry or ask_at)
   end
   if q.postponed then q.postponed.has_waiter = true end
-  return {'waiting', t.fence, math.max(ask_at - now, 0), blocker and blocker.fence or 0}
+  return format('%d %d %d %s', t.fence, blocker and blocker.fence or 0, ask_at, microseconds_text)
 end
 
 -- Serves `wait`, which may queue, and `try`, which may not.

@@ -12,6 +12,7 @@ from aiolock import AsyncRedisLock, RedisStore
 from aiolock._engine import lifecycle
 from aiolock._engine.live_ticket import LiveTicket
 from aiolock._model import timing
+from aiolock._model.names import address
 from tests.support import jobs
 from tests.support.waiting import line_up, queued, until, visit
 from tests.support.workers import Worker, together
@@ -138,6 +139,21 @@ async def test_a_claim_that_is_sure_to_queue_shares_the_call_of_the_next_release
         assert not link._backlog
     await (await first).release()
     assert await second > lease.fence
+
+
+async def test_a_grant_for_the_same_process_comes_with_the_reply_to_the_release(
+    redis, server, monkeypatch
+):
+    lock = AsyncRedisLock(redis, "name")
+    lease = await lock.acquire()
+    (waiter,) = await line_up(redis, "name", [lock.acquire()])
+    queue = address(b"", "name")[2]
+    await until(lambda: any(b" listening " in entry for entry in server.admin.zrange(queue, 0, -1)))
+    monkeypatch.setattr(LiveTicket, "ask", lambda _: None)  # No poll will tell.
+    await lease.release()
+    async with asyncio.timeout(5), await waiter as heir:
+        assert heir.fence > lease.fence
+    assert server.calls("publish") == 0
 
 
 def test_a_client_that_outlives_our_modules_goes_quietly():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import redis
 
+from aiolock._redis.codec import decode
 from aiolock._redis.script import SCRIPT
 from tests.support.servers import wait_for
 
@@ -113,7 +114,7 @@ class Script(contextlib.AbstractContextManager):
 
     def reset(self):
         self.now = START
-        self.history = []
+        self.history, self._pushes_in_replies = [], []
         self.redis.flushall()
         self.pushes()
 
@@ -130,8 +131,18 @@ class Script(contextlib.AbstractContextManager):
         replies, *work = self.redis.evalsha(self._sha, len(keys), *arguments)
         self.history.append(Work(*work))
         replies = replies if len(requests) > 1 else [replies]
+        return [self._read(*each) for each in zip(requests, replies, strict=True)]
+
+    def _read(self, request, reply):
+        if type(reply) is str and request.verb == "release":
+            assert reply.partition(".")[0] == request.id.partition(".")[0]
+            self._pushes_in_replies += [reply.split()] * reply.startswith("here.")
+            return 1
+        if type(reply) is str:
+            waiting = decode(reply.encode())
+            return ["waiting", waiting.place, round(waiting.retry * 1000), waiting.blocker]
         # The contract suite checks whom a refusal names.
-        return [r[:1] if type(r) is list and r[0] == "busy" else r for r in replies]
+        return reply[:1] if type(reply) is list and reply[0] == "busy" else reply
 
     def ask(self, verb, id, terms, **settings):
         """One request on the name "a", a millisecond from now."""
@@ -161,9 +172,9 @@ class Script(contextlib.AbstractContextManager):
         return [record for record in records if record.expiry > self.now], foreign != -2
 
     def pushes(self):
-        """What was published since the last call, each split into words."""
+        """What was pushed since the last call, each split into words."""
         self._subscriber.ping()
-        heard = []
+        heard, self._pushes_in_replies = self._pushes_in_replies, []
         while (message := self._subscriber.get_message(timeout=10))["type"] != "pong":
             if message["type"] == "message":
                 heard.append(message["data"].split())

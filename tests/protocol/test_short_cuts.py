@@ -6,7 +6,10 @@ import pytest
 
 from .script import SOURCE, WHOLE, Request, Script, Terms
 
-SHORT_CUT = "reply = (function(...)"  # join.lua and hand_over.lua.
+WAYS_IN = [  # To join.lua and hand_over.lua.
+    "verb == 'wait' or verb == 'try' and value == 'aiolock:1 queued' then",
+    "verb == 'release' and value == 'aiolock:1 queued' then",
+]
 SHARES = {
     "lock": [(WHOLE, WHOLE)],
     "read-write": [(WHOLE, WHOLE), (1, WHOLE)],
@@ -41,8 +44,10 @@ def play(script, shares):
 @pytest.mark.parametrize("protection", "-p")
 @pytest.mark.parametrize("shares", SHARES.values(), ids=SHARES)
 def test_they_do_just_what_the_general_case_does(server, shares, protection):
-    assert SOURCE.count(SHORT_CUT) == 2
-    without = SOURCE.replace(SHORT_CUT, "reply = nil and (function(...)")
+    without = SOURCE
+    for way_in in WAYS_IN:
+        assert without.count(way_in) == 1
+        without = without.replace(way_in, "false then")
     with Script(server, without, protection) as general:
         expected = play(general, shares)
     with Script(server, SOURCE, protection) as script:

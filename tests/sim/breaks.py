@@ -33,7 +33,7 @@ class Break(NamedTuple):
 
 
 BREAKS = {
-    "set_without_nx": Break("holder knows first", SCRIPT, "value, 'NX', ", "value, "),
+    "set_without_nx": Break("holder knows first", SCRIPT, "new, 'NX', ", "new, "),
     "one_permit_too_many": Break(
         "exclusion", SCRIPT, "limit = limit + 0,", "limit = limit + 1,", "semaphore"
     ),
