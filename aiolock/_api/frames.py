@@ -18,7 +18,7 @@ Task = asyncio.Task[Any]
 
 # The statement awaits the result of `__aenter__` with an instruction that nothing else uses. Since
 # Python 3.14 the call before it is an ordinary one, which is longer.
-_AWAIT_ENTRY = bytes([dis.opmap["GET_AWAITABLE"], 1])
+_AWAIT, _OF_AN_ENTRY = dis.opmap["GET_AWAITABLE"], 1
 _CALL_LENGTH = 2 if "BEFORE_ASYNC_WITH" in dis.opmap else 8
 
 # The types that an await passes through. Most have no public name.
@@ -34,7 +34,8 @@ _STEPS = {
 
 def at_async_with(frame: FrameType) -> bool:
     """Whether `frame` calls `__aenter__` by an `async with` statement, rather than by hand."""
-    return frame.f_code.co_code.startswith(_AWAIT_ENTRY, frame.f_lasti + _CALL_LENGTH)
+    code, at = frame.f_code.co_code, frame.f_lasti + _CALL_LENGTH
+    return at < len(code) and code[at] == _AWAIT and code[at + 1] == _OF_AN_ENTRY
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from types import FrameType
 
 import anyio
@@ -20,9 +20,12 @@ from .owners import Owner, ThreadOwner
 # A name as one event loop sees it: the loop, the backend's origin and the key.
 Place = tuple[asyncio.AbstractEventLoop, Hashable, bytes]
 
-# The holds on each name, by the task or thread that owns them. Those in streams, which no one task
-# owns, are under None. This also keeps a hold referenced, and so renewed, while its owner runs.
-holds_at: dict[Place, dict[Owner | None, dict["Hold", LiveTicket]]] = {}
+# Holds by the task or thread that owns them. Those in streams, which none owns, are under None.
+Owners = dict[Owner | None, dict["Hold", LiveTicket]]
+
+# The holds on each name. Most names have only one, which is kept as a tuple. This also keeps a hold
+# referenced, and so renewed, while its owner runs.
+holds_at: dict[Place, Owners | tuple[Owner | None, "Hold", LiveTicket]] = {}
 
 # The holds that no `async with` statement is sure to end, to be dropped when their owner ends.
 _loose: dict[Owner, set["Hold"]] = {}
@@ -33,7 +36,7 @@ class Hold:
 
     __slots__ = (
         "__weakref__", "_cancelling", "_guard", "_places", "backend", "claim", "ended", "in_block",
-        "lock", "outer", "owner", "released", "report", "roams", "stream", "tickets",
+        "lock", "loop", "outer", "owner", "released", "report", "roams", "stream", "tickets",
     )  # fmt: skip
 
     def __init__(
@@ -49,6 +52,7 @@ class Hold:
         self.backend = backend
         self.claim = claim
         self.owner = owner
+        self.loop = owner.get_loop()
         self.in_block = in_block
         self.stream = stream
         self.tickets: Sequence[LiveTicket] = ()
@@ -73,7 +77,7 @@ class Hold:
         self.unlist()
         _loose.get(self.owner, set()).discard(self)
         self.owner, self.stream, self.in_block = owner, stream, True
-        self._cancelling = owner.cancelling()
+        self.loop, self._cancelling = owner.get_loop(), owner.cancelling()
         for ticket in self.tickets:
             self._list(ticket)
         if not stream:
@@ -128,23 +132,32 @@ class Hold:
 
     def _list(self, ticket: LiveTicket) -> None:
         owner = None if self.stream else self.owner
-        place = (self.owner.get_loop(), self.backend.origin, ticket.key)
-        if place in holds_at:
-            holds_at[place].setdefault(owner, {})[self] = ticket
-        else:
-            holds_at[place] = {owner: {self: ticket}}
+        place = (self.loop, self.backend.origin, ticket.key)
+        alone = (owner, self, ticket)
+        if holds_at.setdefault(place, alone) is not alone:
+            owners = holds_at[place] = owners_at(place)
+            owners.setdefault(owner, {})[self] = ticket
         self._places.append((place, owner))
 
     def unlist(self) -> None:
         while self._places:
             place, owner = self._places.pop()
             owners = holds_at[place]
-            if len(owners[owner]) > 1:
-                del owners[owner][self]
-            elif len(owners) > 1:
+            if isinstance(owners, tuple) or len(owners) == len(owners[owner]) == 1:
+                del holds_at[place]
+            elif len(owners[owner]) == 1:
                 del owners[owner]
             else:
-                del holds_at[place]
+                del owners[owner][self]
+
+    def leave_at_once(self) -> Awaitable[object] | None:
+        """The usual end of a statement's block. Returns None if it takes `leave_block`."""
+        if self.released or self.outer or self.ended or self.report or len(self.tickets) > 1:
+            return None
+        if confirmation := self.tickets[0].release_at_once():
+            self.stream, self.in_block, self.released = None, False, True
+            self.unlist()
+        return confirmation
 
     async def leave_block(self, error: BaseException | None) -> None:
         """Release at the end of a block that ended with `error`, and raise a loss if that wins."""
@@ -173,6 +186,14 @@ class Hold:
     def _cancelled_from_outside(self) -> bool:
         task = asyncio.current_task()
         return not task or task.cancelling() > (self._cancelling if task is self.owner else 0)
+
+
+def owners_at(place: Place) -> Owners:
+    listed = holds_at.get(place, {})
+    if isinstance(listed, tuple):
+        owner, hold, ticket = listed
+        return {owner: {hold: ticket}}
+    return listed
 
 
 def _drop_loose(owner: Owner) -> None:

@@ -77,7 +77,7 @@ class Lease:
         hold = self._hold
         while not (error := hold.loss()):
             session = hold.tickets[0].session
-            if session.closed or session.loop is not asyncio.get_running_loop():
+            if session.is_closed() or session.loop is not asyncio.get_running_loop():
                 # Only the lease's own loop announces its end, and that loop may close at any time.
                 await asyncio.sleep(min(self.remaining, timing.BEAT))
             else:
@@ -172,7 +172,7 @@ class Lease:
     def _other_loop(self) -> asyncio.AbstractEventLoop | None:
         """The loop that keeps the lease, if not the caller's. Only it may touch the tickets."""
         session = self._hold.tickets[0].session
-        if session.loop is asyncio.get_running_loop() or session.closed:
+        if session.loop is asyncio.get_running_loop() or session.is_closed():
             return None
         if not session.loop.is_running():
             raise RuntimeError(

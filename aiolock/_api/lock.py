@@ -15,12 +15,13 @@ from .._engine.backend import Backend
 from .._engine.live_ticket import LiveTicket
 from .._model import clock
 from .._model.errors import LockBusyError
+from .._model.messages import WAIT
 from .._model.names import Address
 from .._model.options import Claim, Duration, patience
 from . import blocks, frames, nesting
 from .blocks import ByHand, OpenBlocks
 from .frames import Task
-from .hold import Hold, Place, holds_at
+from .hold import Hold, Place, holds_at, owners_at
 from .lease import Lease
 from .owners import Owner, acting_for, kind_of
 
@@ -33,6 +34,8 @@ class Default(Enum):
 
 class BaseLock:
     """A description of a lock. It can be built outside any loop and shared by any tasks."""
+
+    _takes_one_name = True  # False where `_take` has more to do than to ask for the first name.
 
     def __init__(self, backend: Backend, addresses: Sequence[Address], claim: Claim) -> None:
         backend.check(claim)
@@ -68,10 +71,7 @@ class BaseLock:
         statement = frames.at_async_with(frame)
         if statement and frame.f_code.co_flags & CO_COROUTINE:
             # The usual case: such a block cannot leave its task, so its frame says it all.
-            owner = acting_for.get() or asyncio.current_task()
-            assert owner is not None
-            claim = self._claim
-            return self.fill(Hold(self, self._backend, claim, owner, True, None), claim.wait, frame)
+            return self._enter(None, self._claim.wait, frame)
         trail, stream = frames.trail_from(frame)
         entry = frame if statement else ByHand(frames.wrapper_of(frame), trail)
         return self._enter(_caller(), self._claim.wait, entry, stream)
@@ -82,7 +82,12 @@ class BaseLock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> Coroutine[Any, Any, None]:
-        return blocks.pop(self._blocks, _frame(1), self).leave_block(error)
+        frame = _frame(1)
+        hold = self._blocks.get(frame)
+        if hold and error is None and (confirmation := hold.leave_at_once()):
+            del self._blocks[frame]
+            return confirmation  # type: ignore[return-value]  # A statement only awaits it.
+        return blocks.pop(self._blocks, frame, self).leave_block(error)
 
     if not TYPE_CHECKING:  # A type checker should still reject `with`.
 
@@ -104,34 +109,38 @@ class BaseLock:
         wait: float | None,
         entry: FrameType | ByHand | None = None,
         stream: FrameType | None = None,
+        hold: Hold | None = None,
     ) -> Lease:
-        owner = acting_for.get() or task or asyncio.current_task()
-        assert owner is not None
-        hold = Hold(self, self._backend, self._claim, owner, entry is not None, stream)
-        return await self.fill(hold, wait, entry)
-
-    # These three are for aiolock's own use: the sync locks are made of them.
-
-    def new_hold(self, owner: Owner, *, in_block: bool) -> Hold:
-        return Hold(self, self._backend, self._claim, owner, in_block, None)
-
-    async def fill(
-        self, hold: Hold, wait: float | None, entry: FrameType | ByHand | None = None
-    ) -> Lease:
-        """Wait until `hold` has its tickets. `entry` is where its `async with` began."""
+        """Wait until a hold has its tickets. `entry` is where its `async with` began."""
+        backend, claim, address = self._backend, self._claim, self._addresses[0]
+        session = backend.session()
+        if hold is None:
+            owner = acting_for.get() or task or asyncio.current_task(session.loop)
+            assert owner is not None
+            hold = Hold(self, backend, claim, owner, entry is not None, stream)
         deadline = math.inf if wait is None else clock.now() + wait
         try:
             if observer := telemetry.observer:
-                name, label = self._addresses[0][0], self._claim.label
-                with observer.waiting(name, label):
+                with observer.waiting(address[0], claim.label):
                     hold.begin(await self._take(hold, wait, deadline))
                 fence = hold.tickets[0].fence
-                hold.report = observer.holding(name, label, fence, block=hold.in_block)
-            else:
+                hold.report = observer.holding(address[0], claim.label, fence, block=hold.in_block)
+            elif not self._takes_one_name or (hold.loop, backend.origin, address[1]) in holds_at:
                 hold.begin(await self._take(hold, wait, deadline))
+            else:  # The first attempt mostly succeeds, and is quicker without a second coroutine.
+                first = LiveTicket(backend, address, claim, WAIT, deadline, session)
+                try:
+                    await first.outcome
+                except BaseException as error:
+                    await withdraw([first], error)
+                    raise
+                if first.may_enter():
+                    hold.begin([first])
+                else:
+                    hold.begin(await take(backend, address, claim, deadline, first))
         except LockBusyError as busy:
             key = next((key for name, key, _ in self._addresses if name == busy.name), b"")
-            if advice := nesting.local_holder((hold.owner.get_loop(), self._backend.origin, key)):
+            if advice := nesting.local_holder((hold.loop, backend.origin, key)):
                 raise LockBusyError(busy.name, wait, advice, busy.holder) from None
             raise
         if entry:
@@ -140,11 +149,19 @@ class BaseLock:
             hold.drop_with_owner()
         return Lease(hold)
 
+    # These three are for aiolock's own use: the sync locks are made of them.
+
+    def new_hold(self, owner: Owner, *, in_block: bool) -> Hold:
+        return Hold(self, self._backend, self._claim, owner, in_block, None)
+
+    def fill(self, hold: Hold, wait: float | None) -> Coroutine[Any, Any, Lease]:
+        return self._enter(None, wait, hold=hold)
+
     async def release_for(self, owner: Owner | None) -> None:
         name = self._addresses[0][0]
         for _, key, _ in self._addresses if owner else ():  # An any-lock holds only one of them.
             assert owner
-            owners = holds_at.get((owner.get_loop(), self._backend.origin, key), {})
+            owners = owners_at((owner.get_loop(), self._backend.origin, key))
             for hold in reversed([*owners.get(None, ()), *owners.get(owner, ())]):
                 if hold.lock is self and hold.owner is owner:
                     return await Lease(hold).release()
@@ -161,7 +178,7 @@ class BaseLock:
         if len(self._addresses) > 1:
             return self._take_or_share(hold, wait, deadline)
         backend, address = self._backend, self._addresses[0]
-        place = (hold.owner.get_loop(), backend.origin, address[1])
+        place = (hold.loop, backend.origin, address[1])
         if place in holds_at:
             return self._take_or_share_one(place, hold, wait, deadline)
         return take(backend, address, self._claim, deadline)
@@ -176,7 +193,7 @@ class BaseLock:
     async def _take_or_share(
         self, hold: Hold, wait: float | None, deadline: float
     ) -> Sequence[LiveTicket]:
-        backend, loop = self._backend, hold.owner.get_loop()
+        backend, loop = self._backend, hold.loop
         while True:
             shared = {}
             for _, key, _ in self._addresses:

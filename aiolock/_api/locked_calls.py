@@ -113,6 +113,7 @@ class _StreamLock(AsyncRedisLock):
     """A lock for one entry, whose hold the caller can reach."""
 
     hold: Hold
+    _takes_one_name = False
 
     async def _take(self, hold: Hold, wait: float | None, deadline: float) -> Sequence[LiveTicket]:
         self.hold = hold

@@ -11,7 +11,7 @@ from .._model import clock
 from .._model.options import WHOLE, Claim, shown
 from . import frames
 from .frames import Task
-from .hold import Hold, Place, holds_at
+from .hold import Hold, Place, owners_at
 from .owners import Owner, ThreadOwner, kind_of, roaming
 
 
@@ -48,7 +48,7 @@ async def ticket_to_share(place: Place, asking: Hold, *, waits: bool) -> LiveTic
 def local_holder(place: Place) -> str:
     """Advice for a LockBusyError if the name is held in this process, or else nothing."""
     now = clock.now()
-    for holds in holds_at.get(place, {}).values():
+    for holds in owners_at(place).values():
         for hold, ticket in holds.items():
             if now >= ticket.valid_until:
                 continue
@@ -74,7 +74,7 @@ def local_holder(place: Place) -> str:
 
 async def _own_holds(place: Place, task: Owner) -> Mapping[Hold, LiveTicket]:
     """The holds that cannot end while `task` waits."""
-    owners = holds_at.get(place, {})
+    owners = owners_at(place)
     if isinstance(task, ThreadOwner):
         holds, here = owners.get(task, {}).items(), roaming.get()
         return {hold: t for hold, t in holds if not hold.roams or weakref.ref(hold) in here}

@@ -18,6 +18,8 @@ from .lease import Lease
 from .lock import BaseLock
 from .stores import Client, Store, backend_of
 
+_PLAIN = make_claim(WHOLE, WHOLE, {})
+
 
 class AsyncRedisLock(BaseLock):
     """One holder at a time, across every process that uses the same Redis and name.
@@ -29,9 +31,8 @@ class AsyncRedisLock(BaseLock):
 
     def __init__(self, store: Store | Client, name: Name, **options: Unpack[LockOptions]) -> None:
         backend = backend_of(store)
-        super().__init__(
-            backend, (address(backend.prefix, name),), make_claim(WHOLE, WHOLE, options)
-        )
+        claim = make_claim(WHOLE, WHOLE, options) if options else _PLAIN
+        BaseLock.__init__(self, backend, (address(backend.prefix, name),), claim)
 
 
 class AsyncRedisSemaphore(BaseLock):
@@ -93,6 +94,7 @@ class LockOfNames(BaseLock):
     """An exclusive claim that is given several names."""
 
     _max_names: int
+    _takes_one_name = False
 
     def __init__(
         self, store: Store | Client, names: Iterable[Name], **options: Unpack[LockOptions]
@@ -109,6 +111,8 @@ class AsyncRedisMultiLock(LockOfNames):
 
 
 class _Adoption(BaseLock):
+    _takes_one_name = False
+
     def __init__(self, backend: Backend, voucher: Voucher, options: LockOptions) -> None:
         inherited: LockOptions = {"min_hold": voucher.min_hold, "label": voucher.label}
         inherited["owner"] = owner_in(voucher.holds[0][1])

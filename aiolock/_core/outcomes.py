@@ -7,7 +7,6 @@ from .._model.errors import LossReason
 
 @dataclass(slots=True)
 class Granted:
-    fence: int
     vanished: bool = False  # As `Vanished`, in the same reply as the grant.
 
 
@@ -47,6 +46,6 @@ class Released:
     cause: Exception | None = None
 
 
-RELEASED = Released()
+GRANTED, RELEASED = Granted(), Released()
 
 Outcome = Granted | Vanished | Busy | Unavailable | RenewedLate | Lost | Released

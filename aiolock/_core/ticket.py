@@ -32,7 +32,17 @@ from .._model.messages import (
 )
 from .._model.options import Claim, milliseconds
 from . import outcomes
-from .outcomes import RELEASED, Busy, Granted, Outcome, Released, RenewedLate, Unavailable, Vanished
+from .outcomes import (
+    GRANTED,
+    RELEASED,
+    Busy,
+    Granted,
+    Outcome,
+    Released,
+    RenewedLate,
+    Unavailable,
+    Vanished,
+)
 from .states import Done, Held, Lost, Queued, Releasing, Requesting, State
 
 Step = tuple[bytes | None, Outcome | None]
@@ -60,10 +70,13 @@ class Ticket:
         """The answer to a request that Redis ran no earlier than `sent`."""
         state = self.state
         if type(state) is Releasing:
-            if _is_release(verb):
-                return self._reply_to_release(state, verb, reply, sent, now)
-            state.stored |= isinstance(reply, int | Waiting)
-            return NOTHING
+            if verb is not RELEASE and not _is_release(verb):
+                state.stored |= isinstance(reply, int | Waiting)
+                return NOTHING
+            if type(reply) is int and not self._in_doubt:
+                self.state = _DONE
+                return None, state.outcome
+            return self._reply_to_release(state, verb, reply, sent, now)
         self.asking = False
         if type(state) is Requesting or type(state) is Queued:
             step = self._reply_to_acquire(state, reply, sent, now)
@@ -254,8 +267,7 @@ class Ticket:
     def _reply_to_release(
         self, state: Releasing, verb: bytes, reply: Reply, sent: float, now: float
     ) -> Step:
-        if type(reply) is int and not self._in_doubt:
-            return self._finish(state.outcome)
+        """The cases other than a plain confirmation."""
         if isinstance(reply, Exception) and (state.stored or self._in_doubt):
             state.error, state.missed_until, state.held_until = state.error or reply, 0, 0
             state.resend_at = now + timing.RESEND_RELEASE_AFTER
@@ -291,7 +303,7 @@ class Ticket:
     def _enter(self, fence: int, kept_until: float, vanished: bool = False) -> Step:
         valid_until = kept_until - self.claim.margin
         self.state = Held(fence, kept_until, valid_until, self._renewal_time(kept_until))
-        return None, Granted(fence, vanished)
+        return None, Granted(vanished=True) if vanished else GRANTED
 
     def _lose(self, state: Held, reason: LossReason, now: float) -> Step:
         patience = self.claim.ttl

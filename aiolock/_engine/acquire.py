@@ -34,21 +34,27 @@ _TOO_LATE = "its grant was lost or had run out before it could be used"
 
 
 async def take(
-    backend: Backend, address: Address, claim: Claim, deadline: float
+    backend: Backend,
+    address: Address,
+    claim: Claim,
+    deadline: float,
+    first: LiveTicket | None = None,
 ) -> list[LiveTicket]:
-    """Return one ticket, which holds the name. Any other way out withdraws it."""
+    """Return one ticket, which holds the name. Any other way out withdraws it.
+
+    `first` is the ticket of a first attempt that the caller has made.
+    """
     start, attempts = math.inf, 0
     while True:
-        ticket = LiveTicket(backend, address, claim, WAIT, deadline)
+        ticket, first = first or LiveTicket(backend, address, claim, WAIT, deadline), None
         try:
             outcome = await ticket.outcome
         except BaseException as error:
             await withdraw([ticket], error)
             raise
-        now = clock.now()
-        if ticket.session.paused_until <= now < ticket.valid_until:
+        if ticket.may_enter():
             return [ticket]
-        paused = now < ticket.valid_until and await sit_out_pause([ticket], deadline)
+        paused = clock.now() < ticket.valid_until and await sit_out_pause([ticket], deadline)
         if clock.now() < ticket.valid_until:
             return [ticket]
         await withdraw([ticket])

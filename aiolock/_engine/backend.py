@@ -43,6 +43,7 @@ class Backend:
     restart_grace = 0.0
     origin: Origin
     identity: tuple[Origin, Hashable]  # Equal for stores that can share a session.
+    _last_session: Session | None = None
 
     def connect(self, owner: LinkOwner) -> Link:
         raise NotImplementedError
@@ -58,7 +59,14 @@ class Backend:
         """Raise if this store cannot keep a lease for that long."""
 
     def session(self) -> Session:
-        return session_for(self.identity, self.connect)
+        """The running loop's session, which is about to be used."""
+        session = self._last_session
+        if session is None or session.stopped or session.loop is not asyncio.get_running_loop():
+            session = self._last_session = session_for(self.identity, self.connect)
+        session.used = True
+        if session.dozing:
+            session.wake()
+        return session
 
     def outage(self, key: bytes) -> Exception | None:
         return self.session().link.outage(key)

@@ -30,9 +30,6 @@ def session_for(identity: tuple[Origin, Hashable], connect: Callable[[LinkOwner]
         for idle in [other for other in group.values() if other.idle][: 1 - _MAX_IDLE]:
             idle.close()
         session = group[identity] = Session(connect, identity[0], partial(group.pop, identity))
-    session.used = True
-    if session.dozing:
-        session.wake()
     return session
 
 

@@ -21,6 +21,7 @@ from .._model.names import Address
 from .._model.options import WHOLE, Claim
 from .backend import Backend
 from .polling import Poller
+from .session import Session
 
 LOOP_CLOSED = (
     "the event loop that acquired it has closed, and nothing renews it;"
@@ -34,15 +35,21 @@ class Holder(Protocol):
 
 class LiveTicket:
     __slots__ = (
-        "_alarm", "_backend", "_poller", "_ticket", "born", "claim", "fence", "id", "key", "leases",
-        "loss", "name", "outcome", "queue", "session", "slot", "terms", "young",
+        "_alarm", "_backend", "_poller", "_raises_loss", "_ticket", "born", "claim", "fence", "id",
+        "key", "leases", "loss", "name", "outcome", "queue", "session", "slot", "terms", "young",
     )  # fmt: skip
 
     def __init__(
-        self, backend: Backend, address: Address, claim: Claim, verb: bytes, deadline: float
+        self,
+        backend: Backend,
+        address: Address,
+        claim: Claim,
+        verb: bytes,
+        deadline: float,
+        session: Session | None = None,
     ) -> None:
         """Ask for the name. `outcome` resolves on a grant, a refusal or the deadline."""
-        self.session = session = backend.session()
+        self.session = session = session or backend.session()
         self.name, self.key, self.queue = address
         self.id = session.new_id() + claim.id_suffix
         self.terms = claim.terms % session.process
@@ -62,6 +69,7 @@ class LiveTicket:
         self._ticket = Ticket(claim, verb, deadline, now)
         self._backend = backend
         self._poller: Poller | None = None
+        self._raises_loss = False
         session.tickets[self.id] = self
         # Most tickets are done before the session's next beat, and never meet the watchdog.
         self.young = True
@@ -85,6 +93,10 @@ class LiveTicket:
 
     # For the owner
 
+    def may_enter(self) -> bool:
+        """Whether it holds the name, and no pause could apply."""
+        return self.session.paused_until <= clock.now() < self._ticket.state.valid_until
+
     def add_lease(self, lease: Callable[[], Holder | None]) -> None:
         if self.claim.max_hold and not self.leases:
             self._carry_out(self._ticket.begin_max_hold(self.claim.max_hold, clock.now()))
@@ -93,7 +105,7 @@ class LiveTicket:
     def remove_lease(self, lease: Callable[[], Holder | None], backend: Backend) -> bool:
         """Returns whether that was the last, so that the ticket should be released."""
         now, ticket = clock.now(), self._ticket
-        if self.session.closed and type(ticket.state) is not Done:  # Its own loop has ended.
+        if self.session.is_closed() and type(ticket.state) is not Done:  # Its own loop has ended.
             self.session.watchdog.forget(self)
             self.session = backend.session()
             self.session.tickets[self.id] = self
@@ -114,6 +126,22 @@ class LiveTicket:
         self._carry_out(step)
         if self.session.pollers and step[0] and (poller := self.session.pollers.get(self.key)):
             poller.released(now)
+
+    def release_at_once(self) -> asyncio.Future[Outcome] | None:
+        """End the only lease of a brief and valid hold, or else do nothing and return None.
+
+        The result raises LockLostError if Redis says that the hold had been lost.
+        """
+        now, ticket, session = clock.now(), self._ticket, self.session
+        usual = self.young and len(self.leases) == 1 and now < ticket.state.valid_until
+        if not usual or self.key in session.pollers or session.is_closed():
+            return None
+        verb, _ = ticket.release(now, timing.ANSWER_TO_RELEASE)
+        assert verb
+        self.leases.clear()
+        self.outcome, self._raises_loss = asyncio.Future(loop=session.loop), True
+        session.link.submit(self, verb)  # It is young, so the next beat sees to its alarm.
+        return self.outcome
 
     def forget(self) -> None:
         """Stop here, and leave in Redis whatever it has."""
@@ -136,7 +164,7 @@ class LiveTicket:
     def loss_error(self) -> LockLostError:
         """Why the ticket is no longer valid."""
         reason = self.loss or self._ticket.why_invalid()
-        orphaned = reason is LossReason.EXPIRED and not self.loss and self.session.closed
+        orphaned = reason is LossReason.EXPIRED and not self.loss and self.session.is_closed()
         return LockLostError(self.name, reason, self.fence, LOOP_CLOSED if orphaned else "")
 
     # For the link and the session
@@ -209,8 +237,8 @@ class LiveTicket:
             poller.left(self)
         if outcome is None:
             return None
-        if type(outcome) is Granted:
-            self.fence = outcome.fence
+        if type(outcome) is Granted and type(state) is Held:
+            self.fence = state.fence
             if not self.young:
                 session.patrol.holders[self] = None
             if outcome.vanished or (session.pollers and self._overtook_a_waiter()):
@@ -231,7 +259,11 @@ class LiveTicket:
             return self.session.reporter.renewed_late(self.address, outcome.seconds)
         if type(outcome) is Vanished:
             return self.session.vanished(self.key, self._backend.restart_grace)
-        if not self.outcome.done():
+        if self.outcome.done():
+            pass
+        elif self._raises_loss and type(outcome) is outcomes.Lost:
+            self.outcome.set_exception(LockLostError(self.name, outcome.reason, self.fence))
+        else:
             self.outcome.set_result(outcome)
         if type(outcome) is outcomes.Lost and self.fence:
             self.loss = outcome.reason

@@ -35,7 +35,7 @@ async def downgrade(tickets: Sequence[LiveTicket], reader: Claim) -> None:
 
 async def _ask(tickets: Sequence[LiveTicket], verb: bytes, kept_for: float) -> None:
     session = tickets[0].session
-    if session.closed:
+    if session.is_closed():
         raise LockUnavailableError(tickets[0].name, detail=LOOP_CLOSED)
     calls = await call_all(session, verb, [(t.address, t.id, t.terms) for t in tickets])
     for ticket, call in zip(tickets, calls, strict=True):

@@ -61,7 +61,7 @@ class Session:
         self.dozing = False
         self.paused_until = 0.0
         self.origin = origin
-        self._closed = False
+        self.stopped = False
         self._on_close = on_close
         self._tasks: set[asyncio.Task[Any]] = set()
         self._name_grace: dict[bytes, float] = {}
@@ -72,9 +72,8 @@ class Session:
         self.reporter = Reporter(self.loop_clock, self.link)
         self._timer = self._beat_after(timing.BEAT)
 
-    @property
-    def closed(self) -> bool:
-        return self._closed or self.loop.is_closed()
+    def is_closed(self) -> bool:
+        return self.stopped or self.loop.is_closed()
 
     @property
     def idle(self) -> bool:
@@ -112,7 +111,7 @@ class Session:
                 ticket.ask()
 
     def recheck(self) -> None:
-        if not self._closed:
+        if not self.stopped:
             self.patrol.recheck()
 
     def vanished(self, key: bytes, grace: float) -> None:
@@ -130,7 +129,7 @@ class Session:
         return Pause(max(grace_ends, self._name_grace.get(key, 0)), caution_ends)
 
     def close(self) -> None:
-        self._closed = True
+        self.stopped = True
         self._on_close()
         self._timer.cancel()
         self.watchdog.stop()
@@ -147,13 +146,13 @@ class Session:
                     t for t in leaving if t.releasing and not self.link.outage(t.key)
                 ]:
                     await asyncio.sleep(timing.FAREWELL_LOOK_EVERY)
-        if not self.closed:
+        if not self.is_closed():
             self.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def disown(self) -> None:
         """In a forked child: stop without touching the sockets, which the parent still uses."""
-        self._closed = True
+        self.stopped = True
         self._timer.cancel()
         self.watchdog.stop()
         for ticket in self.tickets.values():

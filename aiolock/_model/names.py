@@ -8,6 +8,7 @@ from .options import encode, shown
 
 MAX_NAME = 4096  # bytes, with the prefix
 MARKER = b"~aiolock~"
+_TILDE = MARKER[0]
 _SLOT_BITS = 0x3FFF
 
 Address = tuple[Name, bytes, bytes]  # the name as given, its key, its queue's key
@@ -31,7 +32,7 @@ _SUFFIXES = {change: MARKER + b"%06o" % digits for change, digits in _slot_corre
 
 def address(prefix: bytes, name: Name) -> Address:
     if isinstance(name, str):
-        key = prefix + encode(name)
+        key = prefix + (name.encode() if name.isascii() else encode(name))
     elif isinstance(name, bytes):
         key = prefix + name
     else:
@@ -40,7 +41,7 @@ def address(prefix: bytes, name: Name) -> Address:
         raise ValueError("a lock's name must not be empty")
     if len(key) > MAX_NAME:
         raise ValueError(f"a lock's name has {len(key)} bytes; the limit is {MAX_NAME}")
-    if key.find(MARKER) >= 0:
+    if _TILDE in key and MARKER in key:  # Looking for one byte is much quicker.
         raise ValueError(f"a lock's name must not contain {MARKER.decode()!r}: {shown(name)}")
     # A hash tag in the name puts both keys in one slot. Without one, the suffix does: wrapping
     # the name in braces would not work for "a{b" or "a{}b", and would escape ACL patterns.

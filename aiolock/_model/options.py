@@ -130,8 +130,6 @@ def as_reader(writer: Claim) -> Claim:
 
 
 def make_claim(weight: int, limit: int, options: LockOptions) -> Claim:
-    if not options:
-        return _PLAIN_LOCK if weight == WHOLE else _cached_claim(weight, limit)
     try:
         return _cached_claim(weight, limit, **options)
     except TypeError:  # perhaps only the cache's complaint about an unhashable value
@@ -183,4 +181,3 @@ def encode(text: str) -> bytes:
 
 
 _cached_claim = lru_cache(maxsize=1024, typed=True)(_claim)
-_PLAIN_LOCK = _claim(WHOLE, WHOLE)

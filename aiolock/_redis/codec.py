@@ -66,9 +66,9 @@ def encode(
     # A node that is importing the slot may lack the script, and redirects any plain resend.
     command, script = _BY_HASH if cached and not name_only else _IN_FULL
     declared = b"1" if name_only else b"%d" % (2 * len(requests))
-    front = head[len(command)], command, head[len(script)], script, head[len(declared)], declared
-    count = b"*%d" % (5 * len(requests) + 4)
-    return b"".join((count, *front, *keys, *arguments, head[len(flags)], flags, b"\r\n"))
+    keys[:0] = head[len(command)], command, head[len(script)], script, head[len(declared)], declared
+    arguments += head[len(flags)], flags
+    return b"*%d%b%b\r\n" % (5 * len(requests) + 4, b"".join(keys), b"".join(arguments))
 
 
 def decode(reply: bytes | list[Any]) -> Reply:

@@ -46,9 +46,6 @@ class ExchangeOwner(Link, Protocol):
 
     def succeeded(self) -> None: ...
 
-    def expect_requests(self) -> None:
-        """Several tasks have just been woken, and their next requests can go as that turn ends."""
-
 
 class Exchange:
     def __init__(
@@ -57,7 +54,7 @@ class Exchange:
         self.connection = connection
         self.profile = profile
         self.flights: deque[Flight] = deque()
-        self.in_flight = 0  # Requests.
+        self.in_flight = 0  # How many requests those carry.
         self.stay_awake = StayAwake(session.loop, self.flights)
         self.heartbeat = Heartbeat(session, connection, profile, self._read_profile)
         self.refusal: Exception | None = None  # Why no new ticket may be made.
@@ -160,8 +157,6 @@ class Exchange:
             self.connection.fail(self.closing)
         elif owner.error and not acknowledged:
             owner.succeeded()
-        if len(calls[0]) > 1:
-            owner.expect_requests()
 
     def _read_profile(self) -> None:
         self._replicas.recount(self.profile)

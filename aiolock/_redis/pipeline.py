@@ -22,8 +22,9 @@ from .replicas import Replicas
 from .retries import Retries, requests_to_resend
 from .server import Server
 
-_BATCH = 32  # Requests in one write. Redis works on one batch while Python builds the next.
-_LEAST = 16
+# Requests in one call. Redis works on one batch while Python builds the next, so within these
+# limits a batch is sent once it has half of what has lately been in flight.
+_SMALLEST_BATCH, _BATCH = 16, 32
 _CROWDED_FOR = 8  # Writes. After requests have come together, more are likely to.
 
 
@@ -145,7 +146,7 @@ class Pipeline:
         return self.grace.pause
 
     def beat(self) -> None:
-        self._batch = min(max((self._busiest + 1) // 2, _LEAST), _BATCH)
+        self._batch = min(max((self._busiest + 1) // 2, _SMALLEST_BATCH), _BATCH)
         self._busiest = 0
         for request in self.retries.due():
             self.submit(*request)
@@ -224,10 +225,6 @@ class Pipeline:
                     up.send(singles)
         self._backlog[:0] = requests_to_resend(not_run, in_doubt=False)
         self._flush()
-
-    def expect_requests(self) -> None:
-        if self._up and not self._timer:
-            self._flush_soon()
 
     def succeeded(self) -> None:
         if not (self._up and self._up.closing):

@@ -37,7 +37,8 @@ def queued(**options):
 
 def held(**options):
     ticket = requesting(**options)
-    assert ticket.reply(WAIT, 7, 0, 0.1) == (None, outcomes.Granted(7))
+    assert ticket.reply(WAIT, 7, 0, 0.1) == (None, outcomes.GRANTED)
+    assert ticket.state.fence == 7
     return ticket
 
 
@@ -57,7 +58,8 @@ def test_a_renewal_that_is_confirmed_after_the_lapse_does_not_revive_the_lease()
 
 def test_a_pushed_grant_is_valid_from_what_the_waiter_last_confirmed():
     ticket = queued()
-    assert ticket.push(7, 5) == (None, outcomes.Granted(7))
+    assert ticket.push(7, 5) == (None, outcomes.GRANTED)
+    assert ticket.state.fence == 7
     assert ticket.state.valid_until == 30 - ticket.claim.margin
 
 
