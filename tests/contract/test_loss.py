@@ -45,9 +45,11 @@ async def test_a_deleted_key_is_reported_and_its_next_holder_is_untouched(lock, 
     await successor.release()
 
 
-async def test_a_loss_that_only_the_release_finds_is_raised(lock, backend):
+@pytest.mark.parametrize("held_for", [0, 0.25])  # A brief hold has a shorter way out.
+async def test_a_loss_that_only_the_release_finds_is_raised(lock, backend, held_for):
     with pytest.raises(LockLostError, match="no longer has it"):
         async with lock():
+            await asyncio.sleep(held_for)
             backend.delete("name")
 
 

@@ -101,9 +101,11 @@ async def test_in_a_black_hole_the_block_ends_before_a_rival_enters(
     assert "Redis was slow or unreachable" in caplog.text
 
 
-async def test_a_black_hole_at_exit_returns_and_releases_later(proxy, redis, caplog):
+@pytest.mark.parametrize("held_for", [0, 0.25])  # A brief hold has a shorter way out.
+async def test_a_black_hole_at_exit_returns_and_releases_later(proxy, redis, caplog, held_for):
     with contextlib.ExitStack() as faults:
         async with AsyncRedisLock(proxy.client(), "name"):
+            await asyncio.sleep(held_for)
             faults.enter_context(proxy.black_hole())
             start = time.monotonic()
         assert time.monotonic() - start < 3

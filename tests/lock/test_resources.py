@@ -8,11 +8,15 @@ import sys
 import tracemalloc
 from unittest import mock
 
+import pytest
+
 from aiolock import AsyncRedisLock, RedisStore
 from aiolock._engine import lifecycle
 from aiolock._engine.live_ticket import LiveTicket
 from aiolock._model import timing
+from aiolock._model.messages import PEEK
 from aiolock._model.names import address
+from aiolock._redis.call import Call
 from tests.support import jobs
 from tests.support.waiting import line_up, queued, until, visit
 from tests.support.workers import Worker, together
@@ -84,6 +88,22 @@ async def test_one_iterations_requests_share_script_calls(redis, server):
     await asyncio.gather(*(visit(AsyncRedisLock(redis, f"n{n}")) for n in range(320)))
     assert server.calls("evalsha") < 64
     assert server.calls("wait") == 0  # no replica, so nothing to wait for
+
+
+@pytest.mark.parametrize(("busiest", "batch"), [(20, 16), (48, 24), (500, 32)])
+async def test_a_batch_is_half_of_what_was_in_flight_within_limits(redis, busiest, batch):
+    def peek(count):
+        return [Call(link, PEEK, b"name", b"queue", b"", b"").reply for _ in range(count)]
+
+    await visit(AsyncRedisLock(redis, "name"))
+    link = RedisStore(redis).backend.session().link
+    with link.one_call():
+        replies = peek(busiest)
+    link.beat()
+    replies += peek(2 * batch)
+    assert [len(flight.calls[0]) for flight in link._up.flights] == [busiest, batch, batch]
+    await asyncio.gather(*replies)
+    assert link._up.in_flight == 0
 
 
 async def test_short_lived_clients_leak_no_sockets(server):
