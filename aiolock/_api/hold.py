@@ -151,8 +151,12 @@ class Hold:
                 del owners[owner][self]
 
     def leave_at_once(self) -> Awaitable[object] | None:
-        """The usual end of a statement's block. Returns None if it takes `leave_block`."""
-        if self.released or self.outer or self.ended or self.report or len(self.tickets) > 1:
+        """What `leave_block` comes to when a statement's block has gone well, with no coroutine.
+
+        Returns None, having done nothing, if there is more to do: someone to tell, or several
+        names. A valid hold has no guard to stop, and a statement's hold is never loose.
+        """
+        if self.released or self.ended or self.report or len(self.tickets) > 1:
             return None
         if confirmation := self.tickets[0].release_at_once():
             self.stream, self.in_block, self.released = None, False, True

@@ -19,7 +19,7 @@ from .._model.messages import WAIT
 from .._model.names import Address
 from .._model.options import Claim, Duration, patience
 from . import blocks, frames, nesting
-from .blocks import ByHand, OpenBlocks
+from .blocks import ByHand
 from .frames import Task
 from .hold import Hold, Place, holds_at, owners_at
 from .lease import Lease
@@ -35,14 +35,15 @@ class Default(Enum):
 class BaseLock:
     """A description of a lock. It can be built outside any loop and shared by any tasks."""
 
-    _takes_one_name = True  # False where `_take` has more to do than to ask for the first name.
+    _needs_take = False  # A subclass that overrides `_take`, or has several names, must set this.
 
     def __init__(self, backend: Backend, addresses: Sequence[Address], claim: Claim) -> None:
         backend.check(claim)
         self._backend = backend
         self._addresses = addresses
         self._claim = claim
-        self._blocks: OpenBlocks = {}
+        self._statements: blocks.Statements = {}
+        self._by_hand: dict[Hold, ByHand] = {}
 
     # These are plain functions so that they see the calling task and frame, and not the child task
     # that `wait_for` or `gather` runs their coroutine in.
@@ -83,11 +84,13 @@ class BaseLock:
         traceback: TracebackType | None,
     ) -> Coroutine[Any, Any, None]:
         frame = _frame(1)
-        hold = self._blocks.get(frame)
-        if hold and error is None and (confirmation := hold.leave_at_once()):
-            del self._blocks[frame]
-            return confirmation  # type: ignore[return-value]  # A statement only awaits it.
-        return blocks.pop(self._blocks, frame, self).leave_block(error)
+        hold = self._statements.get(frame)
+        # An error that is being handled would be missing from the context of a LockLostError.
+        went_well = error is None and sys.exception() is None
+        if went_well and hold and not hold.outer and (confirmation := hold.leave_at_once()):
+            del self._statements[frame]
+            return confirmation  # type: ignore[return-value]  # The statement only awaits it.
+        return blocks.pop(self._statements, self._by_hand, frame, self).leave_block(error)
 
     if not TYPE_CHECKING:  # A type checker should still reject `with`.
 
@@ -125,7 +128,7 @@ class BaseLock:
                     hold.begin(await self._take(hold, wait, deadline))
                 fence = hold.tickets[0].fence
                 hold.report = observer.holding(address[0], claim.label, fence, block=hold.in_block)
-            elif not self._takes_one_name or (hold.loop, backend.origin, address[1]) in holds_at:
+            elif self._needs_take or (hold.loop, backend.origin, address[1]) in holds_at:
                 hold.begin(await self._take(hold, wait, deadline))
             else:  # The first attempt mostly succeeds, and is quicker without a second coroutine.
                 first = LiveTicket(backend, address, claim, WAIT, deadline, session)
@@ -143,10 +146,13 @@ class BaseLock:
             if advice := nesting.local_holder((hold.loop, backend.origin, key)):
                 raise LockBusyError(busy.name, wait, advice, busy.holder) from None
             raise
-        if entry:
-            hold.outer, self._blocks[entry] = self._blocks.get(entry), hold
-        if type(entry) is not FrameType and not hold.stream:  # No statement is sure to end it.
-            hold.drop_with_owner()
+        if isinstance(entry, FrameType):
+            hold.outer, self._statements[entry] = self._statements.get(entry), hold
+        else:
+            if entry:
+                self._by_hand[hold] = entry
+            if not hold.stream:  # No statement is sure to end it.
+                hold.drop_with_owner()
         return Lease(hold)
 
     # These three are for aiolock's own use: the sync locks are made of them.

@@ -113,7 +113,7 @@ class _StreamLock(AsyncRedisLock):
     """A lock for one entry, whose hold the caller can reach."""
 
     hold: Hold
-    _takes_one_name = False
+    _needs_take = True
 
     async def _take(self, hold: Hold, wait: float | None, deadline: float) -> Sequence[LiveTicket]:
         self.hold = hold

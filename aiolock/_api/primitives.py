@@ -32,7 +32,7 @@ class AsyncRedisLock(BaseLock):
     def __init__(self, store: Store | Client, name: Name, **options: Unpack[LockOptions]) -> None:
         backend = backend_of(store)
         claim = make_claim(WHOLE, WHOLE, options) if options else _PLAIN
-        BaseLock.__init__(self, backend, (address(backend.prefix, name),), claim)
+        super().__init__(backend, (address(backend.prefix, name),), claim)
 
 
 class AsyncRedisSemaphore(BaseLock):
@@ -94,7 +94,7 @@ class LockOfNames(BaseLock):
     """An exclusive claim that is given several names."""
 
     _max_names: int
-    _takes_one_name = False
+    _needs_take = True
 
     def __init__(
         self, store: Store | Client, names: Iterable[Name], **options: Unpack[LockOptions]
@@ -111,7 +111,7 @@ class AsyncRedisMultiLock(LockOfNames):
 
 
 class _Adoption(BaseLock):
-    _takes_one_name = False
+    _needs_take = True
 
     def __init__(self, backend: Backend, voucher: Voucher, options: LockOptions) -> None:
         inherited: LockOptions = {"min_hold": voucher.min_hold, "label": voucher.label}

@@ -1,6 +1,7 @@
 """What is behind a store: its settings, its sessions, and requests that need no ticket."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -43,7 +44,7 @@ class Backend:
     restart_grace = 0.0
     origin: Origin
     identity: tuple[Origin, Hashable]  # Equal for stores that can share a session.
-    _last_session: Session | None = None
+    _last_session: weakref.ref[Session] | None = None  # Weak, or it would outlive its loop.
 
     def connect(self, owner: LinkOwner) -> Link:
         raise NotImplementedError
@@ -60,9 +61,10 @@ class Backend:
 
     def session(self) -> Session:
         """The running loop's session, which is about to be used."""
-        session = self._last_session
+        session = self._last_session() if self._last_session else None
         if session is None or session.stopped or session.loop is not asyncio.get_running_loop():
-            session = self._last_session = session_for(self.identity, self.connect)
+            session = session_for(self.identity, self.connect)
+            self._last_session = weakref.ref(session)
         session.used = True
         if session.dozing:
             session.wake()

@@ -69,7 +69,7 @@ class LiveTicket:
         self._ticket = Ticket(claim, verb, deadline, now)
         self._backend = backend
         self._poller: Poller | None = None
-        self._raises_loss = False
+        self._raises_loss = False  # Whether its owner is waiting in `release_at_once`.
         session.tickets[self.id] = self
         # Most tickets are done before the session's next beat, and never meet the watchdog.
         self.young = True
@@ -128,9 +128,10 @@ class LiveTicket:
             poller.released(now)
 
     def release_at_once(self) -> asyncio.Future[Outcome] | None:
-        """End the only lease of a brief and valid hold, or else do nothing and return None.
+        """What `remove_lease` and `release` come to for the only lease of a brief, valid hold.
 
-        The result raises LockLostError if Redis says that the hold had been lost.
+        The result raises LockLostError if Redis says that the hold had been lost. Returns None,
+        having done nothing, if those two have more to do.
         """
         now, ticket, session = clock.now(), self._ticket, self.session
         usual = self.young and len(self.leases) == 1 and now < ticket.state.valid_until
@@ -237,7 +238,8 @@ class LiveTicket:
             poller.left(self)
         if outcome is None:
             return None
-        if type(outcome) is Granted and type(state) is Held:
+        if type(outcome) is Granted:
+            assert type(state) is Held
             self.fence = state.fence
             if not self.young:
                 session.patrol.holders[self] = None
@@ -259,11 +261,12 @@ class LiveTicket:
             return self.session.reporter.renewed_late(self.address, outcome.seconds)
         if type(outcome) is Vanished:
             return self.session.vanished(self.key, self._backend.restart_grace)
-        if self.outcome.done():
-            pass
-        elif self._raises_loss and type(outcome) is outcomes.Lost:
-            self.outcome.set_exception(LockLostError(self.name, outcome.reason, self.fence))
-        else:
+        if self._raises_loss and type(outcome) is outcomes.Lost and not self.outcome.done():
+            # The ticket lets go of that future, whose error will refer to the owner's frames.
+            awaited, self.outcome = self.outcome, asyncio.Future(loop=self.session.loop)
+            awaited.set_exception(LockLostError(self.name, outcome.reason, self.fence))
+            awaited.exception()  # The owner may be gone, and the loss is logged anyway.
+        if not self.outcome.done():
             self.outcome.set_result(outcome)
         if type(outcome) is outcomes.Lost and self.fence:
             self.loss = outcome.reason

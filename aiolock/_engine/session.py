@@ -61,7 +61,7 @@ class Session:
         self.dozing = False
         self.paused_until = 0.0
         self.origin = origin
-        self.stopped = False
+        self.stopped = False  # By `close` or `disown`. A loop can also be closed under it.
         self._on_close = on_close
         self._tasks: set[asyncio.Task[Any]] = set()
         self._name_grace: dict[bytes, float] = {}

@@ -2,7 +2,7 @@
 
 local FAR = 2 ^ 42 -- A time in the year 2109, in milliseconds.
 
-local call, format = redis.call, string.format
+local call, format = redis.call, string.format -- `read_clock` comes before the shared ones.
 local clock = {}
 
 -- Gives `key` a known expiry, reads how far off that is, and leaves the key as it was.

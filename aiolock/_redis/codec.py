@@ -39,14 +39,14 @@ def parse_error(text: str) -> Exception:
     return cast(Callable[[str], Exception], DefaultParser.parse_error)(text)
 
 
-class _Lengths(dict[int, bytes]):
+class _Gaps(dict[int, bytes]):
     """By an argument's length, what stands between it and the argument before it."""
 
     def __missing__(self, length: int) -> bytes:
         return self.setdefault(length, b"\r\n$%d\r\n" % length)
 
 
-_LENGTHS = _Lengths()
+_GAPS = _Gaps()
 
 
 def encode(
@@ -58,17 +58,18 @@ def encode(
     """
     keys: list[bytes] = []
     arguments: list[bytes] = []
-    head = _LENGTHS
+    gap = _GAPS
     for sender, verb in requests:
         key, queue, ticket, terms = sender.key, sender.queue, sender.id, sender.terms
-        keys += head[len(key)], key, head[len(queue)], queue
-        arguments += head[len(verb)], verb, head[len(ticket)], ticket, head[len(terms)], terms
+        keys += gap[len(key)], key, gap[len(queue)], queue
+        arguments += gap[len(verb)], verb, gap[len(ticket)], ticket, gap[len(terms)], terms
     # A node that is importing the slot may lack the script, and redirects any plain resend.
     command, script = _BY_HASH if cached and not name_only else _IN_FULL
     declared = b"1" if name_only else b"%d" % (2 * len(requests))
-    keys[:0] = head[len(command)], command, head[len(script)], script, head[len(declared)], declared
-    arguments += head[len(flags)], flags
-    return b"*%d%b%b\r\n" % (5 * len(requests) + 4, b"".join(keys), b"".join(arguments))
+    keys[:0] = gap[len(command)], command, gap[len(script)], script, gap[len(declared)], declared
+    arguments += gap[len(flags)], flags
+    words = (len(keys) + len(arguments)) // 2  # Each comes with its gap.
+    return b"*%d%b%b\r\n" % (words, b"".join(keys), b"".join(arguments))
 
 
 def decode(reply: bytes | list[Any]) -> Reply:

@@ -7,7 +7,9 @@ if not entry then return nil, value end
 front = call('ZRANGE', queue, '0', '1')
 local header, by_expiry, by_id = front[1], front[2], nil
 local used = match(header, '^aiolock:1 ([^ ]+) ')
-if not used or used == '0' or sub(by_expiry, 5, RECORD - 2) + 0 <= now then return end
+if not used or used == '0' then return end
+local soonest = sub(by_expiry, #'h000' + 1, RECORD - 2) -- When the first holder expires.
+if soonest + 0 <= now then return end
 
 -- The ticket that leaves is mostly the holder that expires first.
 if sub(by_expiry, RECORD, RECORD + #id - 1) ~= id
@@ -17,13 +19,13 @@ if sub(by_expiry, RECORD, RECORD + #id - 1) ~= id
   if not record then return end
   by_expiry = 'h000' .. expiry .. ' ' .. record
 end
-local freed = used == EXCLUSIVE and used
+local freed = used == EXCLUSIVE and used -- Its weight, which is all there is if it is exclusive.
   or match(by_expiry, '^[^ ]+ [^ ]+ ([^ ]+)', RECORD + #id + ID_TO_TERMS)
 
 --#include live_waiter.lua
 if its_weight ~= freed or used ~= its_limit and used + 0 > its_limit + 0 then return end
 if waiters[2] and used ~= EXCLUSIVE then -- It has to be there and not fit, or admission goes on.
-  local entry = waiters[2]
+  local entry = waiters[2] -- Inside this block, `its_` means the second waiter.
   --#include live_waiter.lua
   if used + its_weight <= its_limit + 0 then return end
 end

@@ -1,4 +1,5 @@
--- The short cut for a newcomer that finds no room. This is a part of protocol.lua.
+-- The short cut for a newcomer that finds no room. It goes on from the `value` and `front` that
+-- lone.lua has read. This is a part of protocol.lua.
 
 local ttl, weight, limit = match(terms, '^([^ ]+) [^ ]+ ([^ ]+) ([^ ]+) ')
 front = front or call('ZRANGE', queue, '0', '1')

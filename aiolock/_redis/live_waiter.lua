@@ -1,5 +1,5 @@
--- Reads the waiter in `entry`, and ends the short cut if it has expired or hung up. This is a part
--- of protocol.lua.
+-- Reads the waiter in `entry` into `is_callers` and the locals that begin with `its_`, and ends the
+-- short cut if that waiter has expired or hung up. This is a part of protocol.lua.
 
 local its_id, its_process, its_state, its_fence, its_expiry, its_terms, its_weight, its_limit =
   match(entry, '^(([^. ]*)[^ ]*) ([^ ]+) ([^ ]+) [^ ]+ ([^ ]+) ([^ ]+ [^ ]+ ([^ ]+) ([^ ]+) .*)',

@@ -15,7 +15,8 @@ if verb == 'wait' or verb == 'try' and not value then
     if min_hold ~= '0' and ttl - min_hold < 0 then return end
     if not microseconds then read_clock(name, queue, verb) end
     local fence = microseconds_text
-    local new = protected and QUEUED or VERSION .. id .. ' ' .. fence .. ' ' .. fence .. ' ' .. terms
+    local new = protected and QUEUED
+      or VERSION .. id .. ' ' .. fence .. ' ' .. fence .. ' ' .. terms
     if call('SET', name, new, 'NX', 'PX', ttl) then
       if protected then protected.record(queue, id, terms, ttl) end
       return microseconds

@@ -24,7 +24,7 @@ from .server import Server
 
 # Requests in one call. Redis works on one batch while Python builds the next, so within these
 # limits a batch is sent once it has half of what has lately been in flight.
-_SMALLEST_BATCH, _BATCH = 16, 32
+_SMALLEST_BATCH, _LARGEST_BATCH = 16, 32
 _CROWDED_FOR = 8  # Writes. After requests have come together, more are likely to.
 
 
@@ -56,7 +56,7 @@ class Pipeline:
         self._up: Exchange | None = None
         self._backlog: list[Request] = []
         self._dialer = Dialer(owner, server, self.replicas, self._connected, self._not_connected)
-        self._batch = _BATCH
+        self._send_at = _LARGEST_BATCH  # A backlog this long goes without waiting for more.
         self._busiest = 0  # The most requests in flight at once, since the last beat.
         self._gathering = False
         self._flush_is_due = False  # On the next turn of the loop.
@@ -78,13 +78,13 @@ class Pipeline:
 
     def submit(self, sender: Sender, verb: bytes) -> None:
         self._backlog.append((sender, verb))
-        if self._flush_is_due and len(self._backlog) < self._batch:
+        if self._flush_is_due and len(self._backlog) < self._send_at:
             return
         if (up := self._up) is None:
             self._dial()
         elif self._gathering:
             pass
-        elif len(self._backlog) >= self._batch:
+        elif len(self._backlog) >= self._send_at:
             self._flush()
         elif not (up.flights or self._crowded):
             self._flush()
@@ -146,7 +146,7 @@ class Pipeline:
         return self.grace.pause
 
     def beat(self) -> None:
-        self._batch = min(max((self._busiest + 1) // 2, _SMALLEST_BATCH), _BATCH)
+        self._send_at = min(max((self._busiest + 1) // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
         self._busiest = 0
         for request in self.retries.due():
             self.submit(*request)
@@ -171,7 +171,7 @@ class Pipeline:
         self._owner.loop.call_soon(self._flush)
         self._flush_is_due = True
 
-    def _flush(self, batch: int = _BATCH) -> None:
+    def _flush(self, batch: int = _LARGEST_BATCH) -> None:
         requests, up, unhurried = self._backlog, self._up, self._unhurried
         self._flush_is_due = False
         if self._timer:

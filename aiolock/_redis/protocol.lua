@@ -17,7 +17,8 @@
 --   extend MILLISECONDS  Keep it for that long. Neither ever shortens fence or lost
 --   downgrade            Give a hold the lighter `terms` of a reader  fence or lost
 --   check                Look at a hold                               fence or lost
---   release              Give up a hold or a place                    1, push, busy, lost, unrecorded
+--   release              Give up a hold or a place                    1, push, busy, lost, or
+--                                                                     unrecorded
 --   bury                 Release, and turn away a late `wait`         1 or lost
 --   rest release|bury    The same, but keep the name for min_hold     1 or lost
 --   adopt ID             Take over the hold of ticket ID              fence or lost
@@ -30,7 +31,7 @@
 --                                       the fence that the ticket will have, and BLOCKER that of
 --                                       the holder that expires first, or 0. It should ask again
 --                                       by ASK_AT. The last number is the server's time.
---   'ID FENCE'                          Released, and this push is for the caller's own process.
+--   'ID FENCE'                          Push: released, which let in a waiter of the caller's own.
 --   {'unrecorded', ID, left}            The ticket is lost, and so is the record of who holds the
 --                                       name for `left` more milliseconds. See `verbs.release`.
 --   {'refused', text}                   The request did nothing, and a repeat would do nothing.
@@ -49,9 +50,10 @@
 --   hand_over.lua            A release that admits one waiter.
 --   general.lua              Anything.
 --
--- The short cuts only spare Redis's CPU. They are the body of `short_cut`. Each reads first, and
--- gives up at anything unusual, such as a repeat or a dead ticket. If it does write, it stores just
--- what the general case would.
+-- The short cuts only spare Redis's CPU. They are the body of `short_cut`, so a bare `return` in
+-- any of them leaves the request to the general case. Each reads first, and does that at anything
+-- unusual, such as a repeat or a dead ticket. If it does write, it stores just what the general
+-- case would.
 --
 -- Numbers stay text where they are copied, and `text + 0` is `tonumber(text)` at half the cost.
 --
@@ -92,8 +94,8 @@ local function read_clock(name, own_key, verb)
   now = (microseconds - microseconds % 1000) / 1000
 end
 
--- Returns the reply. Otherwise it returns nil, and the name's value if it has that at hand. The last
--- four arguments are the same for a whole call, but would cost more as shared variables.
+-- Returns the reply. Otherwise it returns nil, and the name's value if it has that at hand. The
+-- last four arguments are the same for a whole call, but would cost more as shared variables.
 local function short_cut(name, queue, verb, id, terms, waiting_state, is_pinned, protected,
     read_clock)
   local call, match, format, sub = redis.call, string.match, string.format, string.sub

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from unittest import mock
 
 import pytest
@@ -117,6 +118,17 @@ async def test_short_lived_clients_leak_no_sockets(server):
     gc.collect()
     await until(lambda: connections(server) == 0)
     assert lifecycle._sessions[asyncio.get_running_loop()] == {}
+
+
+def test_a_store_does_not_keep_a_finished_loop_alive(server):
+    async def use():
+        await visit(AsyncRedisLock(store, "name"))
+        return weakref.ref(asyncio.get_running_loop())
+
+    store = RedisStore(server.client())
+    loop = asyncio.run(use())
+    gc.collect()
+    assert loop() is None
 
 
 async def test_a_program_ends_with_no_warning_and_no_lock(server):
