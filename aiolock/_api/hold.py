@@ -23,9 +23,9 @@ Place = tuple[asyncio.AbstractEventLoop, Hashable, bytes]
 # Holds by the task or thread that owns them. Those in streams, which none owns, are under None.
 Owners = dict[Owner | None, dict["Hold", LiveTicket]]
 
-# The holds on each name. Most names have only one, which is kept as a tuple. This also keeps a hold
-# referenced, and so renewed, while its owner runs.
-holds_at: dict[Place, Owners | tuple[Owner | None, "Hold", LiveTicket]] = {}
+# The holds on each name. Most names have one, of that name alone and with an owner, and it stands
+# here by itself. This also keeps a hold referenced, and so renewed, while its owner runs.
+holds_at: dict[Place, "Owners | Hold"] = {}
 
 # The holds that no `async with` statement is sure to end, to be dropped when their owner ends.
 _loose: dict[Owner, set["Hold"]] = {}
@@ -35,8 +35,9 @@ class Hold:
     """Begins when a lock is called, has tickets once it is granted, and ends with `let_go`."""
 
     __slots__ = (
-        "__weakref__", "_cancelling", "_guard", "_places", "backend", "claim", "ended", "in_block",
-        "lock", "loop", "outer", "owner", "released", "report", "roams", "stream", "tickets",
+        "__weakref__", "_alone_at", "_cancelling", "_guard", "_places", "backend", "claim", "ended",
+        "in_block", "lock", "loop", "outer", "owner", "released", "report", "roams", "stream",
+        "tickets",
     )  # fmt: skip
 
     def __init__(
@@ -63,6 +64,7 @@ class Hold:
         self.report: Callable[[LossReason | None], None] | None = None
         self._cancelling = owner.cancelling()
         self._guard: Guard | None = None
+        self._alone_at: Place | None = None  # Where it was put in `holds_at` by itself.
         self._places: list[tuple[Place, Owner | None]] = []
 
     def begin(self, tickets: Sequence[LiveTicket]) -> None:
@@ -70,7 +72,11 @@ class Hold:
         reference = weakref.ref(self)  # weak, so that a ticket can tell when it is abandoned
         for ticket in tickets:
             ticket.add_lease(reference)
-            self._list(ticket)
+        place = (self.loop, self.backend.origin, tickets[0].key)
+        if len(tickets) == 1 and not self.stream and holds_at.setdefault(place, self) is self:
+            self._alone_at = place
+        else:
+            self._list()
 
     def enter_block(self, owner: Owner, stream: FrameType | None) -> None:
         """Have a hold that was acquired without a block cover one, which `owner` runs."""
@@ -78,8 +84,7 @@ class Hold:
         _loose.get(self.owner, set()).discard(self)
         self.owner, self.stream, self.in_block = owner, stream, True
         self.loop, self._cancelling = owner.get_loop(), owner.cancelling()
-        for ticket in self.tickets:
-            self._list(ticket)
+        self._list()
         if not stream:
             self.drop_with_owner()
 
@@ -130,25 +135,30 @@ class Hold:
             self.report(loss)
         return unshared
 
-    def _list(self, ticket: LiveTicket) -> None:
+    def _list(self) -> None:
         owner = None if self.stream else self.owner
-        place = (self.loop, self.backend.origin, ticket.key)
-        alone = (owner, self, ticket)
-        if holds_at.setdefault(place, alone) is not alone:
+        for ticket in self.tickets:
+            place = (self.loop, self.backend.origin, ticket.key)
             owners = holds_at[place] = owners_at(place)
             owners.setdefault(owner, {})[self] = ticket
-        self._places.append((place, owner))
+            self._places.append((place, owner))
 
     def unlist(self) -> None:
+        if place := self._alone_at:
+            self._alone_at = None
+            if holds_at[place] is self:
+                del holds_at[place]
+            else:  # Others have joined it.
+                self._places.append((place, self.owner))
         while self._places:
             place, owner = self._places.pop()
-            owners = holds_at[place]
-            if isinstance(owners, tuple) or len(owners) == len(owners[owner]) == 1:
-                del holds_at[place]
-            elif len(owners[owner]) == 1:
+            owners = owners_at(place)
+            if len(owners[owner]) > 1:
+                del owners[owner][self]
+            elif len(owners) > 1:
                 del owners[owner]
             else:
-                del owners[owner][self]
+                del holds_at[place]
 
     def leave_at_once(self) -> Awaitable[object] | None:
         """What `leave_block` comes to when a statement's block has gone well, with no coroutine.
@@ -194,10 +204,7 @@ class Hold:
 
 def owners_at(place: Place) -> Owners:
     listed = holds_at.get(place, {})
-    if isinstance(listed, tuple):
-        owner, hold, ticket = listed
-        return {owner: {hold: ticket}}
-    return listed
+    return {listed.owner: {listed: listed.tickets[0]}} if isinstance(listed, Hold) else listed
 
 
 def _drop_loose(owner: Owner) -> None:

@@ -328,7 +328,7 @@ class Ticket:
             state.held_until = was.kept_until - claim.ttl * timing.CLOCK_DRIFT
             if entered and type(was) is Held:
                 state.missed_until = state.held_until
-        return self._release_verb(state)
+        return self._release_verb(state) if self._in_doubt else verb
 
     def _finish(self, outcome: Outcome | None) -> Step:
         self.state = _DONE
