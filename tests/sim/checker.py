@@ -239,7 +239,13 @@ class Checker:
             if not old or old.fence != record.fence:
                 if record.id in name.arrivals and self._is_waiting_calmly(record):
                     self._fail("order", f"{record.label} lost its place")
-                name.arrivals[record.id] = self.script_calls
+                # An adopter keeps the place of its source, which this very call may have granted.
+                sources = [
+                    o.id for o in before.values() if record.holds and o.fence == record.fence
+                ]
+                name.arrivals[record.id] = (
+                    name.arrivals[sources[0]] if sources else self.script_calls
+                )
             # A tombstone lasts a ttl. A request that is later still blocks until it expires.
             buried = name.last_seen.get(record.id, claim.started)
             unburied = (

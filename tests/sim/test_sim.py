@@ -30,6 +30,10 @@ def test_a_renewal_by_hand_that_outlasts_its_lease_leaves_no_orphan():
     assert not simulate(332).violation
 
 
+def test_a_waiter_that_is_granted_and_adopted_in_one_call_is_not_out_of_order():
+    assert not simulate(514).violation
+
+
 @pytest.mark.parametrize("name", BREAKS)
 def test_a_deliberate_break_is_caught(name):
     bug, results = BREAKS[name], (simulate_with(name, seed) for seed in range(60))
