@@ -239,13 +239,7 @@ class Checker:
             if not old or old.fence != record.fence:
                 if record.id in name.arrivals and self._is_waiting_calmly(record):
                     self._fail("order", f"{record.label} lost its place")
-                # An adopter keeps the place of its source, which this very call may have granted.
-                sources = [
-                    o.id for o in before.values() if record.holds and o.fence == record.fence
-                ]
-                name.arrivals[record.id] = (
-                    name.arrivals[sources[0]] if sources else self.script_calls
-                )
+                name.arrivals[record.id] = self.script_calls
             # A tombstone lasts a ttl. A request that is later still blocks until it expires.
             buried = name.last_seen.get(record.id, claim.started)
             unburied = (
@@ -259,10 +253,13 @@ class Checker:
                 self._check_turn(name, record, before)
 
     def _check_turn(self, name, holder, before):
-        if any(old.holds and old.fence == holder.fence for old in before.values()):
+        was = [old for old in before.values() if old.fence == holder.fence]
+        if any(old.holds for old in was):
             return  # it is renewed, adopted or kept by min_hold
+        # A waiter can be granted, and adopted under a new id, in one call.
+        arrived = name.arrivals[was[0].id if was else holder.id]
         for other in name.records.values():
-            earlier = name.arrivals[other.id] < name.arrivals[holder.id]
+            earlier = name.arrivals[other.id] < arrived
             if other.waits and earlier and other.expiry > self._scheduler.now:
                 self._fail("order", f"{holder.label} was served before {other.label}")
 
