@@ -152,6 +152,15 @@ async def test_a_multi_lock_takes_all_or_none(redis, server):
         assert server.keys() == [b"c"]
 
 
+async def test_a_multi_lock_asks_for_every_name_before_any_reply(redis):
+    store = RedisStore(redis)
+    taking = asyncio.create_task(AsyncRedisMultiLock(store, list("abcdefghijkl")).acquire())
+    await asyncio.sleep(0)
+    asking = [ticket.asking for ticket in store.backend.session().tickets.values()]
+    await (await taking).release()
+    assert asking == [True] * 12
+
+
 async def test_losing_one_name_loses_the_lease(redis, server):
     with pytest.raises(LockLostError) as lost:
         async with AsyncRedisMultiLock(redis, ["a", "b"], ttl=0.6):
