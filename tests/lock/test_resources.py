@@ -138,6 +138,13 @@ async def test_a_program_ends_with_no_warning_and_no_lock(server):
     assert server.keys() == []
 
 
+async def stop_asking(link, monkeypatch):
+    """Afterwards no poll or check shares a call with a request, not even one that was due."""
+    monkeypatch.setattr(LiveTicket, "ask", lambda _: None)
+    monkeypatch.setattr(LiveTicket, "check", lambda _: None)
+    await until(lambda: link.settled)
+
+
 async def test_the_loop_sleeps_while_redis_is_slow_to_answer(redis, server):
     lock = AsyncRedisLock(redis, "name")
     await visit(lock)
@@ -158,11 +165,9 @@ async def test_a_claim_that_is_sure_to_queue_shares_the_call_of_the_next_release
     (first,) = await line_up(redis, "name", [lock.acquire()])
     link = RedisStore(redis).backend.session().link
     await until(lambda: link.listen(b"name"))
-    with monkeypatch.context() as quiet:  # A poll or a check would take it along too.
+    with monkeypatch.context() as quiet:
         quiet.setattr(timing, "RIDE_ALONG_WITHIN", 60)
-        quiet.setattr(LiveTicket, "ask", lambda _: None)
-        quiet.setattr(LiveTicket, "check", lambda _: None)
-        await until(lambda: link.settled)
+        await stop_asking(link, quiet)
         before, second = server.calls("evalsha"), asyncio.create_task(visit(lock))
         await asyncio.sleep(0.05)
         assert server.calls("evalsha") == before
@@ -181,7 +186,7 @@ async def test_a_grant_for_the_same_process_comes_with_the_reply_to_the_release(
     (waiter,) = await line_up(redis, "name", [lock.acquire()])
     queue = address(b"", "name")[2]
     await until(lambda: any(b" listening " in entry for entry in server.admin.zrange(queue, 0, -1)))
-    monkeypatch.setattr(LiveTicket, "ask", lambda _: None)  # No poll will tell.
+    await stop_asking(RedisStore(redis).backend.session().link, monkeypatch)
     await lease.release()
     async with asyncio.timeout(5), await waiter as heir:
         assert heir.fence > lease.fence
