@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import aiolock
 from aiolock import LockBusyError, LockLostError, LockUnavailableError, otel, sync
+from aiolock._engine.live_ticket import LiveTicket
 from aiolock._engine.loop_thread import loop_thread
 from aiolock.sync import RedisLock
 from aiolock.testing import FakeStore
@@ -230,7 +231,8 @@ async def test_the_wrong_with_on_a_lease_or_a_sync_lock_names_the_right_one(stor
             pass
 
 
-def test_one_round_trip_each_way(store, server):
+def test_one_round_trip_each_way(store, server, monkeypatch):
+    monkeypatch.setattr(LiveTicket, "check", lambda _: None)  # A patrol may fall inside a hold.
     assert is_free(store)
     before = server.calls("evalsha")
     for _ in range(20):
