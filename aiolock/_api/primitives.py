@@ -56,10 +56,8 @@ class AsyncRedisSemaphore(BaseLock):
 
     async def available(self) -> int:
         """The limit less the weight that is held at this moment. Waiters come before a newcomer."""
-        lock, limit = (
-            await inspect(self._backend, self._addresses[0], waiters=False),
-            self._claim.limit,
-        )
+        lock = await inspect(self._backend, self._addresses[0], waiters=False)
+        limit = self._claim.limit
         held = sum(h.weight or (1 if h.mode == "read" else limit) for h in lock.holders)
         return 0 if lock.foreign else max(limit - held, 0)
 

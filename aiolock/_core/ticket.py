@@ -74,8 +74,7 @@ class Ticket:
                 state.stored |= isinstance(reply, int | Waiting)
                 return NOTHING
             if type(reply) is int and not self._in_doubt:
-                self.state = _DONE
-                return None, state.outcome
+                return self._finish(state.outcome)
             return self._reply_to_release(state, verb, reply, sent, now)
         self.asking = False
         if type(state) is Requesting or type(state) is Queued:
@@ -328,7 +327,7 @@ class Ticket:
             state.held_until = was.kept_until - claim.ttl * timing.CLOCK_DRIFT
             if entered and type(was) is Held:
                 state.missed_until = state.held_until
-        return self._release_verb(state) if self._in_doubt else verb
+        return self._release_verb(state)
 
     def _finish(self, outcome: Outcome | None) -> Step:
         self.state = _DONE

@@ -62,9 +62,7 @@ POLL_GRID = 0.05  # Polls that are spaced out fall on this grid, so that they sh
 
 BEAT = 0.1  # The step of the clock that time-outs are measured on.
 ALARM_GRID = 0.002  # Alarms this close together share one timer.
-NEXT_BEAT_WITHIN = (
-    0.15  # A new ticket's alarm can be left to the next beat if it is later than this.
-)
+NEXT_BEAT_WITHIN = 0.15  # A new ticket's alarm that is later than this is left to the next beat.
 DOZE_AFTER = 1.0  # Without work, a session stops beating after this long,
 DOZE_FOR = 5.0  # and only looks this often whether its client has been dropped.
 LINGER = 600.0  # An idle session keeps its connections, so that a rare lock costs one round trip.
@@ -113,9 +111,7 @@ ASK_REPLICA_WITHIN = 0.5  # A lost replica is asked whether it is a primary, and
 
 # Replicas and topologies
 
-REPLICA_FIRST_WAIT = (
-    1.0  # A shortfall may mean a switchover, so the primary is soon looked up anew.
-)
+REPLICA_FIRST_WAIT = 1.0  # A shortfall may mean a switchover, so the primary is soon sought anew.
 REPLICA_LONGEST_WAIT = 2.1  # After that, and for as long as the replicas are slow.
 REPLICA_FAR_BEHIND = 1.5  # A replica that lacks writes this old is not counted afresh.
 REPLICA_RETRY_AFTER = 60.0  # For one that was given up, where no offset shows how it is doing.

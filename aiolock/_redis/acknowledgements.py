@@ -25,14 +25,8 @@ from .link import Sender
 from .profile import Profile
 from .replicas import Replicas
 
-UNACKNOWLEDGED = {
-    CHECK,
-    PEEK,
-    INSPECT,
-    INSPECT_HOLDERS,
-    SWEEP,
-    *WITH_TOMBSTONE,
-}  # Verbs whose replies promise nothing.
+# Verbs whose replies promise nothing.
+UNACKNOWLEDGED = {CHECK, PEEK, INSPECT, INSPECT_HOLDERS, SWEEP, *WITH_TOMBSTONE}
 
 # Where the replicas are nearer to the primary than we are, several WAITs fit into one round trip.
 _WAITS_FOR_NEAR_REPLICAS = 4

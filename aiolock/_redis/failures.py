@@ -42,6 +42,13 @@ def classify(error: Exception) -> Failure:
     return Failure.IN_DOUBT
 
 
+def raise_unless_ready(replies: list[object]) -> None:
+    """A server that is busy, loading or waiting for a password has said nothing about itself."""
+    for reply in replies:
+        if isinstance(reply, Exception) and classify(reply) is Failure.NOT_NOW:
+            raise reply
+
+
 def is_missing(error: Exception) -> bool:
     """Whether a command is forbidden or unknown here, rather than failing for now."""
     return isinstance(error, exceptions.NoPermissionError) or bool(_MISSING.search(str(error)))

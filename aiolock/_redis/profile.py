@@ -6,14 +6,13 @@ Nothing but scripting is required of a server. What it does not tell is None, an
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from redis import exceptions
 
 from .._model import clock, timing
 from .._model.names import MARKER
 from .connection import Command, Connection
-from .failures import Failure, Unsupported, classify, is_missing
+from .failures import Unsupported, is_missing, raise_unless_ready
 from .memory import Memory, memory_of
 from .script import SCRIPT_HASH
 from .server import Server
@@ -151,7 +150,7 @@ async def _ask(connection: Connection, memory: Memory, key: bytes | None) -> Pro
         ("INFO",), ("CLIENT", "ID"), ("SCRIPT", "EXISTS", SCRIPT_HASH), *_probes(key)
     )
     profile = Profile(memory, key, clock.now() - start, has_script=cached != [0])
-    _raise_unless_ready(replies)
+    raise_unless_ready(replies)
     # A proxy may forward INFO, or any other command that has no key, to one of its shards.
     same = bool(servers) and all(type(each) is bytes and each == servers[0] for each in servers)
     profile.one_server = same and type(client_id) is int
@@ -170,7 +169,7 @@ async def _ask_by_script(connection: Connection, memory: Memory, key: bytes | No
     start = clock.now()
     replies = await connection.attempt(info_by_script(key, "default"))
     profile = Profile(memory, key, clock.now() - start, behind_proxy=True)
-    _raise_unless_ready(replies)
+    raise_unless_ready(replies)
     if type(replies[0]) is bytes:
         profile.update(replies[0])
     return profile
@@ -199,13 +198,6 @@ def _probes(key: bytes | None) -> list[Command]:
     """Scripts on keys that would be spread over the shards. They touch none of them."""
     count = _PROBES if key else 0
     return [("EVAL", _WHICH_SERVER, 1, key_on_any_shard(key or b"")) for _ in range(count)]
-
-
-def _raise_unless_ready(replies: list[Any]) -> None:
-    """A server that is busy, loading or waiting for a password has not said what it lacks."""
-    for reply in replies:
-        if isinstance(reply, Exception) and classify(reply) is Failure.NOT_NOW:
-            raise reply
 
 
 def _check_version(profile: Profile) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from redis import exceptions
 
 from ..connection import Connection
-from ..failures import Failure, Unsupported, classify
+from ..failures import Unsupported, raise_unless_ready
 from ..link import Link, LinkOwner, Pause, Sender, Settings
 from ..pipeline import Pipeline
 from .cluster import ClusterLink
@@ -26,7 +26,7 @@ async def discover(url: Url) -> Connection:
         connection = await server.connect()
         answered = False
         try:
-            _raise_unless_ready(await connection.attempt(("PING",)))
+            raise_unless_ready(await connection.attempt(("PING",)))
             answered = True
             replies = await connection.attempt(("CLUSTER", "SLOTS"), ("INFO", "server"))
             url.is_cluster = _is_cluster(url, *replies)
@@ -41,7 +41,7 @@ async def discover(url: Url) -> Connection:
 
 
 def _is_cluster(url: Url, slots: Any, info: Any) -> bool:
-    _raise_unless_ready([slots])
+    raise_unless_ready([slots])
     info = info if isinstance(info, bytes) else b""
     if b"_mode:sentinel" in info:
         raise Unsupported("that server is a sentinel; use redis+sentinel://host:port/SERVICE")
@@ -50,13 +50,6 @@ def _is_cluster(url: Url, slots: Any, info: Any) -> bool:
     if isinstance(slots, list) and "path" in url.client.connection_pool.connection_kwargs:
         raise Unsupported("that server is a Cluster node; use redis://host:port")
     return isinstance(slots, list)
-
-
-def _raise_unless_ready(replies: list[Any]) -> None:
-    """A server that is busy, loading or waiting for a password has not said what it is."""
-    for reply in replies:
-        if isinstance(reply, Exception) and classify(reply) is Failure.NOT_NOW:
-            raise reply
 
 
 class _Unknown(Standalone):
